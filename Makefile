@@ -1,0 +1,37 @@
+PROFILE ?= quick
+PYTHON ?= python3
+# To use an environment that is already set up, such as conda's:  make test VENV=$CONDA_PREFIX READY=
+VENV ?= .venv
+READY ?= $(VENV)/.installed
+BIN = $(VENV)/bin
+
+.PHONY: figures test lab export outputs lint
+
+figures: $(READY)
+	$(BIN)/ncm run --profile $(PROFILE)
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/index.ipynb $(LAB_OPTIONS)
+
+export: $(READY)
+	$(BIN)/ruff check --quiet --select I --fix nbs tests
+	$(BIN)/ruff format --quiet .
+	$(BIN)/nbdev-export
+
+outputs: export
+	$(BIN)/ncm run --profile quick
+	$(BIN)/python -c "from ncm_lib.run.outputs import refresh; refresh()"
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
