@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from ncm_lib.core.plots import Tables
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #e7b121ad
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f2d069a3
 ATLAS_FORMAT = 1
 _FRAMES = ("parcels", "latents", "examples", "capabilities")
 _INDEX = {"parcels": "parcel", "capabilities": "capability"}
@@ -51,7 +51,7 @@ def _read_info(folder: Path) -> dict[str, Any]:
 
 
 def _write(atlas: "Atlas", folder: Path) -> None:
-    with locked(folder / ".lock"):
+    with locked(folder / ".atlas.lock"):
         old = _read_info(folder)["data"] if (folder / "atlas.json").exists() else None
         data = Artefact(folder / f"atlas-{uuid.uuid4().hex[:8]}")
         for name in _FRAMES:
@@ -188,7 +188,10 @@ class Atlas:
         table = self.parcels[["name", "size", "mean_layer", "confidence", "score"]].assign(
             capability=self.capability_map.fillna(-np.inf).idxmax().where(self.capability_map.max() > 0, "")
         )
-        legend = f"Names: {'; '.join(self.parcels.source.unique())}. Confidence: how often clustering runs agree. Score: the description's held-out AUROC (chance 0.5)."
+        legend = (
+            f"Names: {'; '.join(self.parcels.source.unique())}. Confidence: how often clustering runs agree. "
+            "Score: the description's held-out AUROC (chance 0.5)."
+        )
         rows = table.to_html(
             float_format="{:.2f}".format, max_rows=60, classes="tex2jax_ignore mathjax_ignore", border=0
         )
@@ -266,7 +269,10 @@ def draw(tables: "Tables") -> dict[str, "Figure"]:
 
     table = tables["parcels"]
     each, shares = table[table.metric == "confidence"], table[table.metric == "layer_share"].astype({"layer": int})
-    note = f"Names: {'; '.join(each.source.unique())}. Confidence: the share of clustering runs that keep two members together. Dashed: chance."
+    note = (
+        f"Names: {'; '.join(each.source.unique())}. "
+        "Confidence: the share of clustering runs that keep two members together. Dashed: chance."
+    )
     figure, axes = panels(table, 4, (9, 1.5 + 0.135 * min(len(each), 70)), note, width_ratios=[2.2, 1, 1, 1])
     grid = shares.pivot(index="parcel", columns="layer", values="value").set_axis(
         [f"{p} {clip(name)}" for p, name in zip(each.parcel, each.name, strict=True)]

@@ -39,11 +39,14 @@ def _some(r: Random, options: str, n: int) -> list[str]:
 
 
 _NAMES = "Ada,Ben,Chen,Dara,Elif,Femi,Gus,Hana,Ivan,Jo,Kofi,Lena,Mira,Noor,Omar,Pia,Ravi,Sara,Tom,Yuki"
-_THINGS = "book,key,coin,pencil,lamp,spoon,ticket,candle,basket,letter,marble,ribbon,bottle,hammer,wallet,button,helmet,pillow"
+_THINGS = (
+    "book,key,coin,pencil,lamp,spoon,ticket,candle,basket,letter,marble,ribbon,bottle,hammer,wallet,button,helmet,"
+    "pillow"
+)
 _ANIMALS = "rabbit,tiger,horse,falcon,turtle,camel,spider,dolphin,badger,lizard,penguin,donkey,beetle,parrot,zebra"
 _COLOURS = "red,blue,green,yellow,purple,black,white,brown,pink,grey"
 
-# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #1929470d
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #cd50caa1
 @_task("perception")
 def _spelling(r: Random) -> _Item:
     "Reading a word as a sequence of letters and writing those letters out."
@@ -79,7 +82,7 @@ def _copying(r: Random) -> _Item:
         f"The code is {code}.|You gave me {code}.|Here it is again: {code}.",
     )
 
-
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #6b94d066
 @_task("perception")
 def _grammatical_agreement(r: Random) -> _Item:
     "Noticing whether a subject and its verb agree in number."
@@ -104,7 +107,7 @@ def _bracket_matching(r: Random) -> _Item:
         f"They close with {closed}|Add {closed} to balance them.|The whole string is {opened} {closed}",
     )
 
-# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #c7e2c08d
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #f029ac82
 @_task("representation")
 def _chemistry_knowledge(r: Random) -> _Item:
     "Recalling the symbols and atomic numbers of chemical elements."
@@ -112,7 +115,8 @@ def _chemistry_knowledge(r: Random) -> _Item:
     return _say(
         r,
         f"Tell me about {e.name}.|What is the element {e.symbol}?|Which element has number {e.number}?",
-        f"The element {e.name} has the symbol {e.symbol} and atomic number {e.number}.|In the periodic table, {e.symbol} is {e.name}, with {e.number} protons.",
+        f"The element {e.name} has the symbol {e.symbol} and atomic number {e.number}.|"
+        f"In the periodic table, {e.symbol} is {e.name}, with {e.number} protons.",
     )
 
 
@@ -125,14 +129,18 @@ def _geography_knowledge(r: Random) -> _Item:
     return _say(
         r,
         f"Where is {name}?|Which country is {name} in?",
-        f"{name} is in {country.name}.|It is part of {country.name}, with the status of {kind}.|You will find {name} in {country.name}.",
+        f"{name} is in {country.name}.|It is part of {country.name}, with the status of {kind}.|"
+        f"You will find {name} in {country.name}.",
     )
 
-
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #c1df0bae
 @_task("representation")
 def _word_meaning(r: Random) -> _Item:
     "Knowing what words mean and which words are opposites."
-    pairs = "hot cold,early late,rich poor,heavy light,wide narrow,loud quiet,brave timid,full empty,rough smooth,deep shallow,ancient modern,generous stingy,sharp blunt,tame wild,guilty innocent,wet dry"
+    pairs = (
+        "hot cold,early late,rich poor,heavy light,wide narrow,loud quiet,brave timid,full empty,rough smooth,"
+        "deep shallow,ancient modern,generous stingy,sharp blunt,tame wild,guilty innocent,wet dry"
+    )
     a, b = r.sample(_some(r, pairs, 1)[0].split(), 2)
     return _say(
         r,
@@ -169,10 +177,11 @@ def _sentiment(r: Random) -> _Item:
     return _say(
         r,
         f"What is the tone of {review}|Classify this review: {review}",
-        f"The review is {tone}.|The writer clearly {feeling} the {thing}.|Calling it {word} expresses a {tone} opinion.",
+        f"The review is {tone}.|The writer clearly {feeling} the {thing}.|"
+        f"Calling it {word} expresses a {tone} opinion.",
     )
 
-# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #b1ca47b9
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #ab4488a8
 @_task("abstraction")
 def _arithmetic(r: Random) -> _Item:
     "Carrying out additions and multiplications step by step."
@@ -180,7 +189,8 @@ def _arithmetic(r: Random) -> _Item:
     return _say(
         r,
         f"What is {a} * {b} + {c}?|Multiply {a} by {b}, then add {c}.",
-        f"First, {a} * {b} = {a * b}. Then {a * b} + {c} = {a * b + c}.|The product is {a * b}, and adding {c} gives {a * b + c}.",
+        f"First, {a} * {b} = {a * b}. Then {a * b} + {c} = {a * b + c}.|"
+        f"The product is {a * b}, and adding {c} gives {a * b + c}.",
     )
 
 
@@ -192,10 +202,11 @@ def _deductive_reasoning(r: Random) -> _Item:
     return _say(
         r,
         f"{facts} What follows?|{facts} Compare {c} and {a}.",
-        f"It follows that {a} is {more} than {c}.|Therefore {c} cannot be {more} than {a}.|Since {b} lies between them, {a} must be {more} than {c}.",
+        f"It follows that {a} is {more} than {c}.|Therefore {c} cannot be {more} than {a}.|"
+        f"Since {b} lies between them, {a} must be {more} than {c}.",
     )
 
-
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #c656bd96
 @_task("abstraction")
 def _temporal_reasoning(r: Random) -> _Item:
     "Computing dates from days, months and years."
@@ -216,22 +227,28 @@ def _pattern_induction(r: Random) -> _Item:
     return _say(
         r,
         f"Continue: {shown}|What comes after {shown}?",
-        f"Each term grows by {step}, so the next is {following}.|The rule is to add {step}. The sequence goes on with {following}.",
+        f"Each term grows by {step}, so the next is {following}.|The rule is to add {step}. "
+        f"The sequence goes on with {following}.",
     )
 
 
 @_task("abstraction")
 def _causal_reasoning(r: Random) -> _Item:
     "Inferring the likely cause of an everyday event."
-    events = "road is wet/it rained overnight,ice melted/the room got warm,plant wilted/nobody watered it,lights went out/a fuse blew,bread burned/the oven was too hot,gate rusted/it stood in damp air,milk turned sour/it was left in the sun,tyre is flat/a nail pierced it"
+    events = (
+        "road is wet/it rained overnight,ice melted/the room got warm,plant wilted/nobody watered it,"
+        "lights went out/a fuse blew,bread burned/the oven was too hot,gate rusted/it stood in damp air,"
+        "milk turned sour/it was left in the sun,tyre is flat/a nail pierced it"
+    )
     (effect, cause), name = _some(r, events, 1)[0].split("/"), _some(r, _NAMES, 1)[0]
     return _say(
         r,
         f"{name} sees that the {effect}. Why?|Tell {name} why the {effect}.",
-        f"The {effect} because {cause}.|The likely cause is that {cause}.|Probably {cause}, and as a result the {effect}.",
+        f"The {effect} because {cause}.|The likely cause is that {cause}.|"
+        f"Probably {cause}, and as a result the {effect}.",
     )
 
-# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #98159f7c
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #89059e27
 @_task("application")
 def _code_generation(r: Random) -> _Item:
     "Writing a Python function that does what a description asks."
@@ -260,7 +277,7 @@ def _structured_output(r: Random) -> _Item:
     )
     return _say(r, f"Describe a {colour} {thing} in {form}.|Give {form} for a {thing} that is {colour}.", text)
 
-
+# %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #d0b4555e
 @_task("application")
 def _theory_of_mind(r: Random) -> _Item:
     "Working out what another person believes, even when it is false."
@@ -298,7 +315,8 @@ def _storytelling(r: Random) -> _Item:
     return _say(
         r,
         f"Start a story about a {animal} and a {thing}.|Tell a tale of a {animal} with a {thing}.",
-        f"Once upon a time, a little {animal} found a magic {thing} in {place}.|Long ago, in {place}, there lived a {animal} who dreamed of a golden {thing}.",
+        f"Once upon a time, a little {animal} found a magic {thing} in {place}.|"
+        f"Long ago, in {place}, there lived a {animal} who dreamed of a golden {thing}.",
     )
 
 # %% ../../nbs/1_atlas/10a_builtin_battery.ipynb #6aef9b5d

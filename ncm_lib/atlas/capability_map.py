@@ -146,7 +146,10 @@ def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
 
 def _draw_hierarchy(table: pd.DataFrame) -> Figure:
     contrast = table[table.metric == "level_contrast"]
-    note = f"Levels are assigned, not measured. Lines: 95% intervals over capabilities, or the middle 95% of shuffles (p = {contrast.p.iloc[0]:.3f})."
+    note = (
+        "Levels are assigned, not measured. Lines: 95% intervals over capabilities, or the middle 95% of shuffles (p "
+        f"= {contrast.p.iloc[0]:.3f})."
+    )
     grid = _grid(table[table.metric == "weight"], "level").T
     figure, (left, middle, right) = panels(table, 3, (10.5, 2 + 0.125 * min(len(grid), 70)), note)
     heatmap(left, grid, "mean weight").set(title="Each level's parcels", xlabel="", ylabel="")

@@ -92,7 +92,10 @@ def draw(tables: Tables) -> dict[str, Figure]:
     "S, and its summaries beside shuffled parcels."
     edges, null = tables["connectome"], tables["connectome_null"]
     marked = edges[edges.q < 0.05]
-    note = f"Dots: the {len(marked)} of {(edges.n > 0).sum()} edges that differ from shuffled parcels (FDR 5%). Grey: no pair of latents. Lines: middle 95% of {null.n.iloc[1]} shuffles."
+    note = (
+        f"Dots: the {len(marked)} of {(edges.n > 0).sum()} edges that differ from shuffled parcels (FDR 5%). "
+        f"Grey: no pair of latents. Lines: middle 95% of {null.n.iloc[1]} shuffles."
+    )
     figure, (left, right) = panels(edges, 2, (9, 5.2), note, width_ratios=[2.6, 1])
     grid = edges.assign(value=edges.value.where(edges.n > 0)).pivot(index="source", columns="target", values="value")
     heatmap(left, grid, "S: mean cosine, decoder to encoder", signed=True)

@@ -114,7 +114,10 @@ def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["descriptions"]
     each, means = table[table.metric == "auroc"], table[table.metric == "mean_auroc"]
     sources = "; ".join(f"{n} {source}" for source, n in each.source.value_counts().items())
-    note = f"Descriptions: {sources}. {each.n.iloc[0]} held-out sentences. Lines: 95% intervals over parcels. Dashed: chance."
+    note = (
+        f"Descriptions: {sources}. {each.n.iloc[0]} held-out sentences. Lines: 95% intervals over parcels. "
+        "Dashed: chance."
+    )
     figure, (left, right) = panels(table, 2, (7.5, 2.5), note)
     dots(left, means.replace({"other_descriptions": "other parcels' descriptions"}), "method").set_title(
         "Mean over parcels"

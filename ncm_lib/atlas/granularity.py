@@ -128,7 +128,10 @@ def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["granularity"]
     k, rater = table.k[table.chosen].iloc[0], table.method.iloc[-1]
     edge = " It is at the edge of the sweep." * int(k in (table.k.min(), table.k.max()))
-    note = f"Q and R are rated by {rater}. Dashed: the k in use, {k}.{edge} Bands: 95% intervals over parcels or null draws."
+    note = (
+        f"Q and R are rated by {rater}. Dashed: the k in use, {k}.{edge} Bands: 95% intervals over parcels or null "
+        "draws."
+    )
     figure, axes = panels(table, 4, (9, 2.5), note)
     titles = {
         "joint_score": "Joint score C(k)",

@@ -191,7 +191,10 @@ def draw(tables: Tables) -> dict[str, Figure]:
     "The gradient check, and the confound with edit size."
     table = tables["intervention_check"]
     edits, summary = table[table.metric == "effect"], table.set_index(["method", "metric"]).sort_index()
-    note = f"Each dot suppresses one parcel in one layer, on one of {edits.item.nunique()} items. ρ: Spearman correlation within an item, with its 95% interval over items."
+    note = (
+        f"Each dot suppresses one parcel in one layer, on one of {edits.item.nunique()} items. "
+        "ρ: Spearman correlation within an item, with its 95% interval over items."
+    )
     figure, axes = panels(table, 3, (9.5, 3.1), note)
     views = [
         ("matched", "gradient", "Equal-norm edits against the gradient"),

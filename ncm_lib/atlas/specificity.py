@@ -163,7 +163,10 @@ def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["capability_specificity"].replace({"method": names})
     each, excess = table[table.metric == "capability_damage"], table[table.metric == "excess_damage"]
     each = each[each.capability.isin(each.capability.unique()[:60])]
-    note = f"Held-out items, up to {each.n.max()} a capability (left). Lines: 95% intervals over {excess.n.max()} capabilities. Dashed: no effect."
+    note = (
+        f"Held-out items, up to {each.n.max()} a capability (left). "
+        f"Lines: 95% intervals over {excess.n.max()} capabilities. Dashed: no effect."
+    )
     figure, (left, right) = panels(table, 2, (9.5, 2.4 + 0.13 * each.capability.nunique()), note, width_ratios=[1.5, 1])
     dots(left, each.assign(low=np.nan, high=np.nan), "capability", "method").set(
         title="Damage from ablation", xlabel="fall in log-probability (nats a token)"

@@ -171,7 +171,10 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 def draw(tables: Tables) -> dict[str, Figure]:
     "Agreement and coherence for each method."
     table = tables["stability"]
-    note = f"k = {table.k.iloc[0]}. Lines: 95% intervals over repeats. Chance is 0 for ARI and coherence; see the random parcels for Jaccard."
+    note = (
+        f"k = {table.k.iloc[0]}. Lines: 95% intervals over repeats. "
+        "Chance is 0 for ARI and coherence; see the random parcels for Jaccard."
+    )
     figure, axes = panels(table, 4, (9.5, 2.7), note, sharey=True)
     table = table.assign(method=table.method.str.replace("authors", "authors'").str.replace("_", " "))
     titles = {"seeds": "Between seeds", "halves": "Between data halves", "settings": "SVD × iterations"}

@@ -208,7 +208,8 @@ def draw(tables: Tables) -> dict[str, Figure]:
         table,
         2,
         (10, 2.6),
-        f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} repeats. Black marks: targets.",
+        f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} repeats. "
+        "Black marks: targets.",
     )
     for ax, (pattern, title) in zip(
         axes,

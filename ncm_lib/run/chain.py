@@ -42,7 +42,8 @@ def check_pairs(settings: Settings) -> None:
         if count < (least := max(10, 2 * k)):
             advice = f", or lower k to {count // 2}" * (count >= 10)
             raise NcmError(
-                f"Too few pairs for k={k} parcels: {settings.battery} has {count} distinct questions and needs {least}. Add pairs{advice}."
+                f"Too few pairs for k={k} parcels: {settings.battery} has {count} distinct questions and needs "
+                f"{least}. Add pairs{advice}."
             )
 
 

@@ -49,7 +49,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #73b27caf
+# %% ../../nbs/6_run/60_stages.ipynb #e2114c7e
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -62,7 +62,8 @@ STAGES = {
         sae_latents sae_active sae_tokens sae_epochs sae_batch sae_learning_rate sae_outlier_norm quality_items
         loss_items scored_tokens min_variance_explained min_loss_recovered max_active_share""",
         "torch transformers sae-lens", identity=_weights, share=0.5),
-    "extraction": _declare("1_atlas/12_extraction", 1, "capabilities saes", "peak_items peak_cap raw_items", share=0.04),
+    "extraction": _declare(
+        "1_atlas/12_extraction", 1, "capabilities saes", "peak_items peak_cap raw_items", share=0.04),
     "parcels": _declare(
         "1_atlas/13_parcels", 1, "extraction",
         """min_firing_rate row_quantile selectivity_quantile svd_variance svd_max_rank layer_weight iterations
