@@ -122,7 +122,7 @@ def split_items(pairs: Sequence[Pair], heldout_share: float, seed: int) -> pd.Da
     due = np.floor(np.arange(len(questions) + 1) * heldout_share + 1e-9)
     return items.assign(heldout=items.question.isin(questions[np.diff(due) > 0]))
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #7810e58e
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #747eebb1
 @stage("capabilities")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the capability table and the items."
@@ -149,7 +149,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         for (capability, task), weight in weights.stack().items()
         if weight > 0
     ]
-    out.write("tables/capabilities.parquet", result_table(rows, settings))
+    out.write("tables/capabilities.parquet", result_table(rows, settings, model="any"))
 
 
 def stored_capabilities(settings: Settings, store: Store) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -6,14 +6,14 @@
 __all__ = ['planted_latents', 'Clustering', 'cluster_latents', 'dealt_in_turn', 'Consensus', 'consensus_parcels', 'find_parcels',
            'run', 'draw']
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #20a2388e
+# %% ../../nbs/1_atlas/13_parcels.ipynb #7310def5
 import heapq
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
 from matplotlib.figure import Figure
-from scipy.optimize import linear_sum_assignment
+from sklearn.cluster import AgglomerativeClustering
 from sklearn.preprocessing import normalize
 
 from .latent_space import decompose, select_latents, stored_activations
@@ -182,7 +182,7 @@ def _settled(
     cost = part.settle(iterations)
     return Clustering(_renumbered(part.labels, layers), cost)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #22e038f1
+# %% ../../nbs/1_atlas/13_parcels.ipynb #b9e338a5
 class Consensus(NamedTuple):
     "Each latent's parcel, and each parcel's confidence."
 
@@ -209,20 +209,23 @@ def consensus_parcels(
     if runs == 1:
         return Consensus(votes[0], np.full(k, np.nan))
     ballots = sp.hstack([_one_hot(labels, k) for labels in votes], format="csr")  # A = ballots @ ballots.T / runs
-    labels = _settled(z, layers, _agreed(ballots, votes, k), k, layer_weight, iterations).labels
+    labels = _settled(z, layers, _agreed(ballots, k, seed), k, layer_weight, iterations).labels
     sizes, together = np.bincount(labels), (_one_hot(labels, k).T @ ballots).power(2).sum(1) / runs
     return Consensus(labels, (together - sizes) / (sizes * (sizes - 1)).clip(1))
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #154aca25
+# %% ../../nbs/1_atlas/13_parcels.ipynb #e35e1919
 def _one_hot(labels: np.ndarray, k: int) -> sp.csr_array:
     return sp.csr_array((np.ones(len(labels)), labels, np.arange(len(labels) + 1)), (len(labels), k))
 
 
-def _agreed(ballots, votes, k):
-    from scipy.cluster.hierarchy import cut_tree, linkage
-    from scipy.spatial.distance import squareform
-
-    return cut_tree(linkage(squareform(len(votes) - (ballots @ ballots.T).toarray(), checks=False), "average"), k)[:, 0]
+def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
+    "k groups of latents that the runs keep together."
+    sample = np.sort(np.random.default_rng(seed).permutation(ballots.shape[0])[: max(4000, 2 * k)])
+    together = (ballots[sample] @ ballots[sample].T).toarray()
+    groups = AgglomerativeClustering(k, metric="precomputed", linkage="average").fit_predict(together.max() - together)
+    labels = ((ballots @ (ballots[sample].T @ _one_hot(groups, k))).toarray() / np.bincount(groups)).argmax(1)
+    labels[sample] = groups
+    return labels
 
 # %% ../../nbs/1_atlas/13_parcels.ipynb #1b8f0601
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:

@@ -84,7 +84,7 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../nbs/0_core/05_stats.ipynb #6bf6055b
+# %% ../../nbs/0_core/05_stats.ipynb #99778de5
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
 
 
@@ -99,10 +99,10 @@ def short_name(name: str) -> str:
     return "tiny (random weights)" if name == "tiny" else Path(name).name
 
 
-def result_table(rows: Iterable[Mapping[str, Any]], settings: Settings) -> pd.DataFrame:
+def result_table(rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "") -> pd.DataFrame:
     "Rows as a long table that names its model and data."
     origin = {
-        "model": short_name(settings.model),
+        "model": short_name(model or settings.model),
         "dataset": _BATTERIES.get(settings.battery, Path(settings.battery).name),
     }
     return pd.DataFrame([origin | dict(each) for each in rows])

@@ -175,7 +175,7 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #0abd3327
+# %% ../../nbs/5_results/53_speed.ipynb #e7d8106a
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -198,7 +198,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             if target
             else ""
         )
-    out.write("tables/speed.parquet", result_table(rows, settings.model_copy(update={"model": settings.speed_model})))
+    out.write("tables/speed.parquet", result_table(rows, settings, settings.speed_model))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:

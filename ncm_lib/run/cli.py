@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #c6ec891e
+# %% ../../nbs/6_run/62_cli.ipynb #340546d8
 import argparse
+import io
 import json
 import os
 import sys
@@ -86,10 +87,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     return parser
 
-# %% ../../nbs/6_run/62_cli.ipynb #c60930aa
+# %% ../../nbs/6_run/62_cli.ipynb #0ac75380
 def main(argv: Sequence[str] | None = None) -> int:
     "The `ncm` command."
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         args.action(args)
     except BrokenPipeError:  # as in `ncm read FILE | head`

@@ -1,0 +1,171 @@
+"`ncm run` and `ncm atlas`, as users call them."
+
+import importlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+from conftest import NCM, ROOT, ncm
+
+from ncm_lib import Atlas
+from ncm_lib.atlas.builtin_battery import builtin_capabilities, builtin_pairs
+from ncm_lib.core.settings import Settings, load_settings
+from ncm_lib.core.store import Store
+from ncm_lib.run.chain import select
+from ncm_lib.run.cli import main
+from ncm_lib.run.stages import STAGES
+
+
+def test_the_chain_publishes_every_stage(chain, smoke):
+    assert "remaining" in chain[0].stdout
+    assert set(smoke.provenance()) == set(select([], smoke))
+    for name in ("parcels", "granularity", "stability", "connectome", "capability_map", "hierarchy"):
+        for file in (f"{name}.png", f"{name}.pdf", f"tables/{name}.csv"):
+            assert (smoke.figures / file).stat().st_size
+    for path in smoke.figures.glob("tables/*.csv"):
+        assert list(pd.read_csv(path))[:8] == ["model", "dataset", "method", "metric", "value", "low", "high", "n"]
+
+
+def test_a_second_run_starts_no_kernel(smoke):
+    done = ncm("run", "--profile", "smoke", "--out", smoke.root)
+    assert done.stdout.count("up to date") == len(select([], smoke)) and "running" not in done.stdout
+
+
+def test_a_change_reruns_only_what_depends_on_it(smoke):
+    other = load_settings("smoke", "edit_norm=0.2")
+    stale = {name for name in select(["atlas"], smoke) if not smoke.store.finished(name, other)}
+    assert stale == {"interventions", "capability_map", "specificity", "atlas"}
+
+
+def test_each_stage_declares_the_settings_that_it_reads(smoke, tmp_path, monkeypatch):
+    "Rerun every driver in this process: it reads only fingerprinted settings, and gives the notebook's tables."
+    read, store = set(), Store(STAGES, tmp_path)
+    harmless = {"profile", "device", "batch_tokens"}
+
+    def spy(self, name):
+        if name in Settings.model_fields and "ncm_lib/run/" not in Path(sys._getframe(1).f_code.co_filename).as_posix():
+            read.add(name)
+        return object.__getattribute__(self, name)
+
+    monkeypatch.setattr(Settings, "__getattribute__", spy)
+    through_identity = {"annotator", "annotator_url"}
+    for name in select([], smoke):
+        read.clear()
+        result = importlib.import_module(STAGES[name].module).run(smoke.settings, store)
+        declared = {key for each in store.needed([name]) for key in STAGES[each].keys}
+        assert read <= declared | harmless | through_identity, name
+        for table, frame in smoke.store.load(name, smoke.settings).tables.items():
+            pd.testing.assert_frame_equal(result.tables[table], frame, atol=1e-4)
+
+
+def test_a_killed_run_resumes_while_another_competes(smoke, tmp_path):
+    command = [*NCM, "run", "parcels", "--profile", "smoke", "--out", tmp_path]
+    options = {"env": os.environ | {"NCM_STORE": str(tmp_path / "store")}, "stdout": subprocess.PIPE, "text": True}
+    first = subprocess.Popen(command, start_new_session=True, **options)
+    while not list(tmp_path.glob("store/saes/*/saes/layer_*")):
+        assert first.poll() is None
+        time.sleep(0.01)
+    for process in [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]:
+        process.send_signal(signal.SIGKILL)
+    first.communicate()
+    store = Store(STAGES, tmp_path / "store")
+    assert not store.finished("saes", smoke.settings)
+
+    rivals = [subprocess.Popen(command, **options) for _ in range(2)]
+    logs = "".join(rival.communicate()[0] for rival in rivals)
+    assert [rival.returncode for rival in rivals] == [0, 0] and logs.count("parcels: done") == 1
+    resumed, whole = (each.load("parcels", smoke.settings).read("k/6.safetensors") for each in (store, smoke.store))
+    assert resumed["labels"].tolist() == whole["labels"].tolist()
+
+
+def test_a_failing_stage_names_its_notebook_and_cause(smoke, tmp_path):
+    for folder in ("figures", "runs"):
+        shutil.copytree(smoke.root / folder, tmp_path / folder)
+    done = ncm("run", "parcels", "--profile", "smoke", "--set", "k=5000", "--out", tmp_path)
+    assert done.returncode == 2 and "13_parcels.ipynb" in done.stderr and "k=5000" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--profile", "qick"], "Did you mean 'quick'"),
+        (["parcles"], "Did you mean 'parcels'"),
+        (["--set", "layer_wieght=0"], "Did you mean 'layer_weight'"),
+        (["--set", "k=many"], "Bad setting k"),
+        (["--set", "k"], "key=value"),
+        (["--set", "battery=pubic"], "no such file"),
+        (["--set", "sae_active=9999"], "cannot exceed"),
+    ],
+)
+def test_a_slip_fails_before_any_work(arguments, message, tmp_path, capsys):
+    assert main(["run", "--profile", "smoke", "--out", str(tmp_path), *arguments]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("name", "code"), [("profile", 0), ("profil", 1)])
+def test_plain_papermill_takes_parameters_or_fails(smoke, tmp_path, name, code):
+    notebook = ROOT / "nbs" / "1_atlas" / "13_parcels.ipynb"
+    command = [sys.executable, "-m", "papermill", notebook, "out.ipynb", "-p", name, "smoke"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == code
+    assert "Did you mean 'profile'" in done.stderr if code else (tmp_path / "figures" / "smoke").exists()
+
+
+def test_help_and_read_need_no_torch_and_no_locale(tmp_path):
+    (tmp_path / "pairs.csv").write_text("question,answer\nCafé?,007\n", encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONPROFILEIMPORTTIME": "1"}
+    for arguments in (["--help"], ["read", tmp_path / "pairs.csv"]):
+        done = ncm(*arguments, **ascii_only)
+        assert done.returncode == 0 and "ncm_lib" in done.stderr and "torch" not in done.stderr
+    assert json.loads(done.stdout) == {"question": "Café?", "answer": "007", "dataset": "default"}
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    rows = [pair for c in builtin_capabilities()[:4] for pair in builtin_pairs(c["capability"])[:12]]
+    pd.DataFrame(rows).replace({rows[0].dataset: "=1+1 <b>"}).to_csv(tmp_path / "pairs.csv", index=False)
+    return tmp_path / "pairs.csv"
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_an_atlas_of_a_users_file(pairs, tmp_path, labelled):
+    if not labelled:
+        pd.read_csv(pairs).drop(columns="dataset").to_csv(pairs, index=False)
+    options = ["--profile", "smoke", "--k", "4", "--set", "intervention=" + ("paper" if labelled else "matched")]
+    assert main(["atlas", str(pairs), "--model", "tiny", "--out", str(tmp_path / "mine"), *options]) == 0
+    atlas = Atlas.load(tmp_path / "mine")
+    assert atlas.capability_map.shape == (4 if labelled else 1, 4)
+    assert atlas.activations("Two and two?", "Four.").shape[1] == 4
+    if labelled:
+        assert "'=1+1 <b>" in set(pd.read_csv(tmp_path / "mine/figures/tables/capability_map.csv").capability)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--k", "200"], "Too few pairs for k=200"), (["--model", "no/such/model"], "unknown model")],
+)
+def test_atlas_refuses_with_one_message(pairs, tmp_path, capsys, arguments, message):
+    assert main(["atlas", str(pairs), "--profile", "smoke", "--out", str(tmp_path / "mine"), *arguments]) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "mine").exists()
+
+
+def test_no_network_is_one_message(pairs, tmp_path):
+    done = ncm("atlas", pairs, "--model", "owner/model", cwd=tmp_path, HF_HUB_OFFLINE="1")
+    assert done.returncode == 2 and "cannot be reached" in done.stderr and done.stderr.count("\n") == 1
+
+
+def test_the_benchmark_agrees_with_its_baselines(smoke):
+    from ncm_lib.results import speed
+
+    table = speed.run(smoke.settings, smoke.store).tables["speed"]
+    assert table.value[table.metric == "relative_error_to_saelens"].item() < 1e-4
+    assert table.value[table.metric == "ari"].min() > 0.9 and "speed" in speed.draw({"speed": table})

@@ -1,0 +1,84 @@
+"Reading and editing the stream, against the library's own hidden states."
+
+import pytest
+import torch
+import transformers
+
+from ncm_lib.core.hooks import Reader, adding, answer_scores, hooked
+from ncm_lib.core.models import load_model
+
+PAIRS = [("Name a metal.", "Iron is a metal. It rusts."), ("Two and two?", "Four."), ("Why?", "Because it is so.")]
+SIZES = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**SIZES, intermediate_size=64),
+    "neox": transformers.GPTNeoXConfig(**SIZES, intermediate_size=64),
+    "gpt2": transformers.GPT2Config(**SIZES),
+    "gemma2": transformers.Gemma2Config(**SIZES, intermediate_size=64, head_dim=8, sliding_window=16),
+}
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def model(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    torch.manual_seed(0)
+    config = CONFIGS[request.param]
+    config.num_key_value_heads = 4
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer.save_pretrained(folder)
+    return load_model(str(folder), device="cpu")
+
+
+def plain_score(model, item):
+    labels = torch.tensor([[-100] * item.start + item.ids[item.start :]])
+    return -model.network(torch.tensor([item.ids]), labels=labels).loss
+
+
+def test_batching_padding_and_the_shared_prefix_are_invisible(model):
+    items = [model.encode(*pair) for pair in PAIRS]
+    streams = Reader(model, items, [-1, 1])(items)
+    states = [model.network(torch.tensor([item.ids]), output_hidden_states=True).hidden_states for item in items]
+    for layer, stream in streams.items():
+        expected = torch.cat([each[layer + 1][0, item.content :] for each, item in zip(states, items, strict=True)])
+        torch.testing.assert_close(stream, expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_an_edit_lands_on_the_same_positions_with_or_without_the_cache(model, everywhere):
+    item, vector = model.encode(*PAIRS[0]), torch.linspace(-1, 1, 32)
+    variants = [{}, {0: adding(0 * vector)}, {0: adding(vector)}]
+    clean, zero, edited = answer_scores(model, item, variants, everywhere=everywhere)
+    mask = torch.arange(len(item.ids))[:, None] >= (0 if everywhere else item.start - 1)
+    with hooked(model, {0: adding(mask * vector)}):
+        torch.testing.assert_close(edited, plain_score(model, item))
+    torch.testing.assert_close(clean, plain_score(model, item))
+    assert zero == clean and abs(edited - clean) > 1e-4
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_hooks_leave_no_trace(tiny, error):
+    with tiny.blocks[1].register_forward_hook(lambda *_: None):
+        before = dict(tiny.blocks[1]._forward_hooks)
+        with pytest.raises(error), hooked(tiny, {1: adding(1), -1: adding(1)}):
+            raise error
+        assert tiny.blocks[1]._forward_hooks == before and not tiny.blocks[0]._forward_pre_hooks
+
+
+def test_bfloat16_drifts_by_under_five_percent(tiny):
+    items = [tiny.encode(*pair) for pair in PAIRS]
+    exact, rough = (Reader(m, items, [2])(items)[2] for m in (tiny, load_model("tiny", device="cpu", dtype="bfloat16")))
+    assert rough.dtype == torch.float32 and 0 < (rough - exact).norm() / exact.norm() < 0.05
+
+
+def test_cuda_is_picked_when_there_is_one(monkeypatch):
+    from ncm_lib.core.models import pick_device
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert pick_device() == "cuda"
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_agrees_with_the_cpu(tiny):
+    gpu, items = load_model("tiny"), [tiny.encode(*pair) for pair in PAIRS]
+    on_cpu, on_gpu = (Reader(m, items, [2])(items)[2] for m in (tiny, gpu))
+    assert on_gpu.is_cuda
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu, atol=1e-3, rtol=1e-3)

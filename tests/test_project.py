@@ -1,0 +1,66 @@
+"The notebooks, the exported library and the wheel agree."
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import nbformat
+import pytest
+from conftest import ROOT
+
+from ncm_lib.run.outputs import lessons
+from ncm_lib.run.stages import STAGES
+
+
+def sources(folder):
+    return {path.relative_to(folder): path.read_text(encoding="utf-8") for path in folder.rglob("*.py")}
+
+
+def test_export_leaves_no_diff(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copytree(ROOT / "ncm_lib", tmp_path / "ncm_lib")
+    for name in ("pyproject.toml", "settings.ini"):
+        shutil.copy(ROOT / name, tmp_path)
+    for module in (tmp_path / "ncm_lib").glob("*/[!_]*.py"):
+        module.unlink()
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
+    assert sources(tmp_path / "ncm_lib") == sources(ROOT / "ncm_lib")
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_a_stage_has_just_the_three_parameters(name):
+    cells = nbformat.read(ROOT / "nbs" / f"{STAGES[name].notebook}.ipynb", 4).cells
+    tagged = [cell.source for cell in cells if cell.metadata.get("tags")]
+    assert tagged == ['profile = "quick"\noverrides = ""\nout = ""']
+
+
+@pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+def test_a_lesson_runs_and_its_own_checks_hold(path):
+    namespace = {"__name__": "__main__"}
+    for cell in nbformat.read(path, 4).cells:
+        if cell.cell_type == "code":
+            exec(compile(cell.source, path.name, "exec"), namespace)
+    plt.close("all")
+    assert len(namespace) > 2
+
+
+def test_imports_point_one_way():
+    order = ["core", "atlas", "pathology", "results", "run"]
+    for path, text in sources(ROOT / "ncm_lib").items():
+        if path.parts[0] in order:
+            later = order[order.index(path.parts[0]) + 1 :]
+            assert not [part for part in later if f"from ncm_lib.{part}" in text], path
+
+
+def test_a_wheel_runs_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
+    code = (
+        "import ncm_lib, os; from ncm_lib.run.cli import main; assert ncm_lib.__file__.startswith(os.getcwd());"
+        "raise SystemExit(main(['run', 'capabilities', '--profile', 'smoke']))"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert (tmp_path / "figures" / "smoke" / "tables" / "capabilities.csv").exists()
