@@ -55,7 +55,7 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #22ea10f7
+# %% ../../nbs/6_run/61_chain.ipynb #809393e0
 def own_kernel() -> Any:
     "A kernel manager that starts this interpreter."
     from jupyter_client.kernelspec import KernelSpec
@@ -64,7 +64,8 @@ def own_kernel() -> Any:
     class OwnKernel(AsyncKernelManager):
         @property
         def kernel_spec(self) -> KernelSpec:
-            launch = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+            quiet = "-Wignore:IProgress not found"  # tqdm's advice to install widgets
+            launch = [sys.executable, quiet, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
             return KernelSpec(argv=launch, language="python", display_name="Python 3")
 
     return OwnKernel
