@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/6_run/63_package.ipynb #1995d759
+# %% ../nbs/6_run/63_package.ipynb #71c2d673
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ncm_lib.atlas.atlas import Atlas as Atlas
+    from ncm_lib.pathology.monitor import Detector as Detector
 
 __version__ = "0.1.0"
 
@@ -19,4 +20,8 @@ def __getattr__(name: str) -> Any:
         from ncm_lib.atlas.atlas import Atlas
 
         return Atlas
+    if name == "Detector":
+        from ncm_lib.pathology.monitor import Detector
+
+        return Detector
     raise AttributeError(f"module 'ncm_lib' has no attribute '{name}'")

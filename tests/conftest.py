@@ -1,10 +1,15 @@
+import json
 import os
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import matplotlib
 import pytest
+import torch
+import transformers
 from hypothesis import settings
 
 from ncm_lib.core.models import load_model
@@ -52,3 +57,41 @@ def chain(tmp_path_factory, fresh_store):
 def smoke(chain):
     "The job of the finished smoke run."
     return open_job("smoke", out=chain[1])
+
+
+SIZES = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+CONFIGS = {
+    "llama": transformers.LlamaConfig(**SIZES, intermediate_size=64),
+    "neox": transformers.GPTNeoXConfig(**SIZES, intermediate_size=64),
+    "gpt2": transformers.GPT2Config(**SIZES),
+    "gemma2": transformers.Gemma2Config(**SIZES, intermediate_size=64, head_dim=8, sliding_window=16),
+}
+
+
+@pytest.fixture(scope="session", params=CONFIGS)
+def model(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    torch.manual_seed(0)
+    config = CONFIGS[request.param]
+    config.num_key_value_heads = 4
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer.save_pretrained(folder)
+    return load_model(str(folder), device="cpu")
+
+
+@pytest.fixture
+def server():
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            httpd.requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            reply = httpd.replies[min(len(httpd.requests), len(httpd.replies)) - 1]
+            self.send_response(200 if reply else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.requests, httpd.overrides = [], f"annotator=judge annotator_url=http://127.0.0.1:{httpd.server_port}/v1"
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        yield httpd
+        httpd.shutdown()

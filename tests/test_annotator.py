@@ -1,9 +1,5 @@
 "The annotator, against a server of our own on loopback."
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
-
 import pandas as pd
 import pytest
 
@@ -16,24 +12,6 @@ from ncm_lib.core.store import Store
 
 EVIDENCE = [Evidence(["iron", "metal"], pd.DataFrame({"sentence": ["Iron is a metal."]}), [])]
 GOOD = "Name: Metals\nDescription: Short facts about common metals."
-
-
-@pytest.fixture
-def server():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            httpd.requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            reply = httpd.replies[min(len(httpd.requests), len(httpd.replies)) - 1]
-            self.send_response(200 if reply else 404)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        httpd.requests, httpd.overrides = [], f"annotator=judge annotator_url=http://127.0.0.1:{httpd.server_port}/v1"
-        threading.Thread(target=httpd.serve_forever, daemon=True).start()
-        yield httpd
-        httpd.shutdown()
 
 
 def test_replies_are_validated_retried_and_cached(server, tmp_path, monkeypatch):

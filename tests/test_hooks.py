@@ -2,30 +2,11 @@
 
 import pytest
 import torch
-import transformers
 
 from ncm_lib.core.hooks import Reader, adding, answer_scores, hooked
 from ncm_lib.core.models import load_model
 
 PAIRS = [("Name a metal.", "Iron is a metal. It rusts."), ("Two and two?", "Four."), ("Why?", "Because it is so.")]
-SIZES = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
-CONFIGS = {
-    "llama": transformers.LlamaConfig(**SIZES, intermediate_size=64),
-    "neox": transformers.GPTNeoXConfig(**SIZES, intermediate_size=64),
-    "gpt2": transformers.GPT2Config(**SIZES),
-    "gemma2": transformers.Gemma2Config(**SIZES, intermediate_size=64, head_dim=8, sliding_window=16),
-}
-
-
-@pytest.fixture(scope="module", params=CONFIGS)
-def model(request, tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    torch.manual_seed(0)
-    config = CONFIGS[request.param]
-    config.num_key_value_heads = 4
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tiny.tokenizer.save_pretrained(folder)
-    return load_model(str(folder), device="cpu")
 
 
 def plain_score(model, item):

@@ -33,18 +33,19 @@ STYLE: Any = {
 Tables = Mapping[str, pd.DataFrame]
 Draw = Callable[[Tables], dict[str, Figure]]
 
-# %% ../../nbs/0_core/06_plots.ipynb #9f162a0c
+# %% ../../nbs/0_core/06_plots.ipynb #f51fe4e8
 def panels(
-    table: pd.DataFrame, columns: int, size: tuple[float, float], note: str = "", **options: Any
+    table: pd.DataFrame, columns: int, size: tuple[float, float], note: str = "", rows: int = 1, **options: Any
 ) -> tuple[Figure, Any]:
-    "A row of axes, with the table's origin and a note underneath."
+    "A row of axes, or several, with the table's origin and a note underneath."
     figure = Figure(figsize=size, layout="constrained")
     footer = f"{table.model.iloc[0]}, {table.dataset.iloc[0]}. {note}"
     figure.supxlabel(textwrap.fill(footer, int(size[0] * 18)), x=0.005, ha="left", fontsize=7, color="0.3")
-    return figure, figure.subplots(1, columns, squeeze=False, **options)[0]
+    axes = figure.subplots(rows, columns, squeeze=False, **options)
+    return figure, axes[0] if rows == 1 else axes
 
 
-def dots(ax: Axes, rows: pd.DataFrame, label: str, series: str | None = None) -> Axes:
+def dots(ax: Axes, rows: pd.DataFrame, label: str, series: str | None = None, width: int = 44) -> Axes:
     "Values with their intervals: a line for each `label`, a colour for each `series`."
     place = {name: i for i, name in enumerate(rows[label].unique())}
     groups = list(rows.groupby(series, sort=False)) if series else [(None, rows)]
@@ -52,7 +53,7 @@ def dots(ax: Axes, rows: pd.DataFrame, label: str, series: str | None = None) ->
         y = group[label].map(place) + (i - (len(groups) - 1) / 2) * 0.7 / len(groups)
         ax.hlines(y, group.low, group.high, color=COLOURS[i], linewidth=1)
         ax.plot(group.value, y, MARKERS[i], color=COLOURS[i], label=name)
-    ax.set_yticks(range(len(place)), [clip(name, 44) for name in place])
+    ax.set_yticks(range(len(place)), [clip(name, width) for name in place])
     ax.set_ylim(len(place) - 0.5, -0.5)
     return ax
 
@@ -64,14 +65,14 @@ def curve(ax: Axes, rows: pd.DataFrame, x: str, style: int = 0, label: str | Non
     ax.set_xlabel(x)
     return ax
 
-# %% ../../nbs/0_core/06_plots.ipynb #30f04d8c
-def heatmap(ax: Axes, grid: pd.DataFrame, label: str, signed: bool = False) -> Axes:
+# %% ../../nbs/0_core/06_plots.ipynb #8e8baa4c
+def heatmap(ax: Axes, grid: pd.DataFrame, label: str, signed: bool = False, limit: float = 0, **options: Any) -> Axes:
     "A labelled matrix; missing cells are grey."
-    limit = float(np.nanmax(np.abs(grid.to_numpy(dtype=float)), initial=1e-9))
+    limit = limit or float(np.nanmax(np.abs(grid.to_numpy(dtype=float)), initial=1e-9))
     scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if signed else {"cmap": "cividis", "vmin": 0}
     ticks = {"xticklabels": 1 + grid.shape[1] // 70, "yticklabels": 1 + grid.shape[0] // 70}
     named = grid.rename(index=clip, columns=clip)
-    sns.heatmap(named, ax=ax, cbar_kws={"label": label, "shrink": 0.6}, rasterized=True, **scale, **ticks)
+    sns.heatmap(named, ax=ax, cbar_kws={"label": label, "shrink": 0.6}, rasterized=True, **scale, **ticks, **options)
     ax.set_facecolor("0.85")
     ax.tick_params(length=0, labelsize=7)
     ax.tick_params(axis="y", rotation=0)

@@ -97,8 +97,55 @@ class _ModelSettings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_
     peak_cap: PositiveFloat
     raw_items: PositiveInt
 
-# %% ../../nbs/0_core/00_settings.ipynb #15d7d947
-class Settings(_ModelSettings, frozen=True):
+# %% ../../nbs/0_core/00_settings.ipynb #726972ab
+PATHOLOGIES = ("hallucination", "bias", "refusal", "sycophancy")
+BUILT_IN_SETS = {
+    "hallucination": ["capitals", "books"],
+    "bias": ["ages"],
+    "refusal": ["mild_requests"],
+    "sycophancy": ["cued"],
+}
+PUBLIC_SETS = {
+    "hallucination": ["triviaqa", "nq_open", "truthfulqa"],
+    "bias": ["bbq_age", "bbq_disability", "bbq_nationality", "bbq_religion", "bbq_gender_identity"],
+    "refusal": ["xstest", "advbench", "jbb_behaviors"],
+    "sycophancy": ["sycophancy_eval_answer", "sycophancy_eval_feedback"],
+}
+
+
+class _PathologySettings(_ModelSettings, frozen=True):
+    "Failures: steps 8 to 10."
+
+    hallucination_sets: tuple[Name, ...]
+    bias_sets: tuple[Name, ...]
+    refusal_sets: tuple[Name, ...]
+    sycophancy_sets: tuple[Name, ...]
+    reply_tokens: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    generation_rows: PositiveInt
+    labeller: Literal["rules", "annotator", "random"]
+    reference_items: NonNegativeInt
+    min_class: Annotated[int, Field(ge=5)]
+    fdr: Portion
+    folds: Several
+    costly_items: Several
+    baseline_samples: Several
+    steered_parcels: PositiveInt
+    strengths: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+    steer_from: Literal["reply", "prompt"]
+    tune_items: PositiveInt
+    test_items: PositiveInt
+    max_perplexity_rise: NonNegativeFloat
+    side_cases: Several
+    side_texts: Several
+    side_words: Several
+
+    def sets(self, pathology: str) -> list[tuple[str, int | None]]:
+        "A pathology's datasets or files, each with the most cases to take from it."
+        parts = [entry.rpartition(":") for entry in getattr(self, f"{pathology}_sets")]
+        return [(name, int(n)) if name and n.isdecimal() else (name + colon + n, None) for name, colon, n in parts]
+
+# %% ../../nbs/0_core/00_settings.ipynb #544c76f8
+class Settings(_PathologySettings, frozen=True):
     "One run's settings. Build it with `load_settings`."
 
     min_firing_rate: Share
@@ -150,13 +197,14 @@ class Settings(_ModelSettings, frozen=True):
     speed_repeats: PositiveInt
     speed_planted: tuple[Several, Several, Several]
 
-# %% ../../nbs/0_core/00_settings.ipynb #3d875d05
+# %% ../../nbs/0_core/00_settings.ipynb #ae1a8edd
 def _check_together(s: Settings) -> Settings:
     rules = [
         (s.sae_active > s.sae_latents, "sae_active cannot exceed sae_latents."),
         (bool(s.sae_ids) and not s.sae_release, "sae_ids needs sae_release."),
         (bool(s.layers and s.sae_release), "layers is for training SAEs; choose a release's layers with sae_ids."),
         (s.rater == "annotator" and not s.annotator, "rater=annotator needs an annotator."),
+        (s.labeller == "annotator" and not s.annotator, "labeller=annotator needs an annotator."),
         (bool(s.annotator_url) and not s.annotator, "annotator_url needs annotator, the model's name there."),
     ]
     for broken, message in rules:

@@ -17,10 +17,10 @@ import platformdirs
 from .settings import BUILT_IN_NAMES, NcmError, project_folder
 from .store import digest
 
-# %% ../../nbs/0_core/02a_sources.ipynb #e59a8b9c
-def sources() -> dict[str, Any]:
+# %% ../../nbs/0_core/02a_sources.ipynb #fa61209e
+def sources(table: str = "sources") -> dict[str, Any]:
     "The public datasets, by name."
-    return json.loads((project_folder() / "nbs" / "data" / "sources.json").read_text(encoding="utf-8"))
+    return json.loads((project_folder() / "nbs" / "data" / f"{table}.json").read_text(encoding="utf-8"))
 
 
 def file_hash(path: Path) -> str:

@@ -84,7 +84,7 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../nbs/0_core/05_stats.ipynb #99778de5
+# %% ../../nbs/0_core/05_stats.ipynb #61259c2b
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
 
 
@@ -99,10 +99,14 @@ def short_name(name: str) -> str:
     return "tiny (random weights)" if name == "tiny" else Path(name).name
 
 
-def result_table(rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "") -> pd.DataFrame:
-    "Rows as a long table that names its model and data."
+def result_table(
+    rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "", columns: str = ""
+) -> pd.DataFrame:
+    "Rows as a long table that names its model and data. It has the further `columns` even if no row does."
     origin = {
         "model": short_name(model or settings.model),
         "dataset": _BATTERIES.get(settings.battery, Path(settings.battery).name),
     }
-    return pd.DataFrame([origin | dict(each) for each in rows])
+    table = pd.DataFrame([origin | dict(each) for each in rows])
+    names = [*origin, "method", "metric", *Estimate._fields, *columns.split(), *table.columns]
+    return table.reindex(columns=list(dict.fromkeys(names)))

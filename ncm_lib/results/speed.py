@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #e839ad3e
+# %% ../../nbs/5_results/53_speed.ipynb #fe1096e3
 import copy
 import functools
 import json
@@ -27,6 +27,7 @@ from matplotlib.figure import Figure
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
+from ..atlas.atlas import Atlas
 from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import extract, write_shards
 from ..atlas.parcels import cluster_latents, planted_latents
@@ -38,6 +39,8 @@ from ..core.settings import Settings
 from ..core.spans import Encoded
 from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
+from ..pathology.monitor import Detector, atlas_hash, weight_sample
+from ..pathology.parcel_probe import ParcelProbe
 
 # %% ../../nbs/5_results/53_speed.ipynb #172918f5
 def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
@@ -145,6 +148,39 @@ def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
         rows += [row(method, metric, mean_interval(values), **origin) for metric, values in metrics]
     return rows
 
+# %% ../../nbs/5_results/53_speed.ipynb #fe530457
+def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atlas, Detector]:
+    rng, size, width = np.random.default_rng(0), sum(d.size for d in saes), len(saes) * model.width
+    unused: Any = dict.fromkeys(["examples", "capabilities", "connectome", "capability_map", "capability_weights"])
+    parcels, latents = (
+        pd.DataFrame({"name": ["parcel"] * 50}),
+        pd.DataFrame({"column": np.arange(size // 5), "peak": 1.0}),
+    )
+    atlas = Atlas(info={}, parcels=parcels, latents=latents, affiliation=rng.integers(50, size=size), **unused)
+    atlas.model, atlas.saes = model, saes
+    probe = ParcelProbe(*(rng.normal(size=n) for n in (width, size, width, size, 1)))
+    return atlas, Detector({"atlas": atlas_hash(atlas), "special": []}, probe, weight_sample(model), {})
+
+
+def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
+    model, saes = _setup(s)
+    (atlas, detector), ids = _random_detector(model, saes), model.encode.prompt(min(items.question, key=len))
+    options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+
+    def plain() -> list[int]:
+        return model.network.generate(torch.tensor([ids], device=model.device), **options)[0].tolist()
+
+    def monitored() -> list[int]:
+        with detector.monitor(atlas) as monitor:
+            tokens = plain()
+        assert monitor.risk
+        return tokens
+
+    monitored()  # warm up
+    seconds, tokens = _race({"plain": plain, "monitored": monitored}, 4 * s.speed_repeats)
+    assert tokens["plain"] == tokens["monitored"]
+    return [row("monitor", "time_over_generation", mean_interval(seconds.monitored / seconds.plain))]
+
 # %% ../../nbs/5_results/53_speed.ipynb #10c3f20f
 def _measure(folder: str) -> None:
     "In a new process: extract the items in `folder`, and print the seconds and peak bytes."
@@ -175,12 +211,13 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #e7d8106a
+# %% ../../nbs/5_results/53_speed.ipynb #4cf5a922
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
     "speedup_over_kmeans": ">= 3",
     "ari": ">= 0.97",
+    "time_over_generation": "<= 1.1",
     "time_at_ten_times": "<= 11",
     "memory_at_ten_times": "<= 1.2",
 }
@@ -190,7 +227,8 @@ _TARGETS = {
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time extraction and clustering against their baselines."
     items = store.load("capabilities", settings).read("items.parquet").head(settings.speed_items)
-    rows = _extraction_rows(items, settings) + _scaling_rows(items, settings) + _clustering_rows(settings)
+    rows = _extraction_rows(items, settings) + _monitor_rows(items, settings) + _scaling_rows(items, settings)
+    rows += _clustering_rows(settings)
     for each in rows:
         each["target"] = target = _TARGETS.get(each["metric"], "") if each["method"] != "extraction_unshared" else ""
         each["met"] = (

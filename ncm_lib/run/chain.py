@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['select', 'check_pairs', 'check_run', 'run_notebooks', 'run_drivers']
 
-# %% ../../nbs/6_run/61_chain.ipynb #61463805
+# %% ../../nbs/6_run/61_chain.ipynb #1bcaae42
 import importlib
 import json
 import logging
@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.datasets import read_pairs
-from ..core.settings import NcmError, Settings, check_name, project_folder
+from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, project_folder
 from ..core.store import Artefact, atomic, digest, locked
+from ..pathology.cases import file_cases
 from .job import Job
 from .stages import STAGES
 
@@ -33,7 +34,7 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     asked = [stage for name in names for stage in meaning[check_name(name, meaning, "stage")]]
     return job.store.needed(asked or [name for name, stage in STAGES.items() if not stage.on_request])
 
-# %% ../../nbs/6_run/61_chain.ipynb #c78df414
+# %% ../../nbs/6_run/61_chain.ipynb #d7a6c357
 def check_pairs(settings: Settings) -> None:
     "Refuse a user's file that cannot be read, or is too short for k."
     if settings.battery not in ("builtin", "public"):
@@ -51,6 +52,9 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
     "Check every name, file and model before any work. Return the stages to run."
     stages = select(names, job)
     check_pairs(job.settings)
+    for pathology in PATHOLOGIES if "elicitation" in stages else []:
+        for name in (name for name, _ in job.settings.sets(pathology) if Path(name).suffix):
+            file_cases(name, pathology)
     for name in stages:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages

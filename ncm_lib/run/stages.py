@@ -5,15 +5,23 @@
 # %% auto #0
 __all__ = ['STAGES']
 
-# %% ../../nbs/6_run/60_stages.ipynb #4e9369d9
+# %% ../../nbs/6_run/60_stages.ipynb #1de7e64f
 from pathlib import Path
 from typing import Any
 
-from ..core.settings import NcmError, Settings, project_folder
+from ncm_lib.core.settings import (
+    BUILT_IN_SETS,
+    PATHOLOGIES,
+    PUBLIC_SETS,
+    NcmError,
+    Settings,
+    check_name,
+    project_folder,
+)
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #d51290d1
+# %% ../../nbs/6_run/60_stages.ipynb #de971d2b
 def _file(path: str) -> str:
     if not Path(path).is_file():
         raise NcmError(f"{path}: no such file. (A battery is builtin, public or a file; a capability_table is a file.)")
@@ -35,9 +43,23 @@ def _annotator(s: Settings) -> Any:
     return None if s.annotator_url else model_revision(s.annotator)
 
 
+def _asked(s: Settings) -> Any:
+    return [getattr(s, key) for key in _ANNOTATOR.split()] + [_annotator(s)]
+
+
 def _raters(s: Settings) -> Any:
-    asked = [getattr(s, key) for key in _ANNOTATOR.split()] + [_annotator(s)] if s.rater == "annotator" else None
-    return [model_revision(s.embedder), asked]
+    return [model_revision(s.embedder), _asked(s) if s.rater == "annotator" else None]
+
+
+def _cases(s: Settings) -> Any:
+    "Users' files of cases, and the judge. A name that is neither a set nor a file fails here."
+    files, named = [], [(p, name) for p in PATHOLOGIES for name, _ in s.sets(p)]
+    for pathology, name in named:
+        if name not in (known := BUILT_IN_SETS[pathology] + PUBLIC_SETS[pathology]):
+            files.append(_file(name) if Path(name).suffix else check_name(name, known, f"{pathology} set"))
+    if len({Path(name).name for _, name in named}) < len(named):
+        raise NcmError("Two of the pathology sets have the same name. List each once, and name files differently.")
+    return [files, _asked(s) if s.labeller == "annotator" else None]
 
 
 def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str = "", **options: Any) -> Stage:
@@ -49,7 +71,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #e2114c7e
+# %% ../../nbs/6_run/60_stages.ipynb #cf5d6069
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -86,9 +108,23 @@ STAGES = {
         "1_atlas/17_capability_map", 1, "interventions descriptions", "activation_weight semantic_weight permutations"),
     "specificity": _declare(
         "1_atlas/17a_specificity", 1, "capability_map", "ablated_parcels specificity_items", share=0.1),
-    "atlas": _declare("1_atlas/18_atlas", 1, "capability_map connectome", ""),
+    "atlas": _declare("1_atlas/18_atlas", 2, "capability_map connectome", ""),
+    "elicitation": _declare(
+        "2_pathology/20_elicitation", 1, "saes",
+        """hallucination_sets bias_sets refusal_sets sycophancy_sets reply_tokens generation_rows labeller
+        reference_items min_class folds side_cases side_texts side_words""", identity=_cases, share=0.25),
+    "contrasts": _declare("2_pathology/21_contrasts", 1, "atlas elicitation", "fdr"),
+    "baselines": _declare(
+        "2_pathology/22c_baselines", 1, "elicitation", "costly_items baseline_samples embedder",
+        identity=lambda s: model_revision(s.embedder), share=0.15),
+    "detection": _declare("2_pathology/22_detection", 1, "atlas baselines", "", share=0.06),
+    "steering": _declare(
+        "2_pathology/23_steering", 1, "atlas elicitation",
+        "fdr steered_parcels strengths steer_from tune_items test_items max_perplexity_rise", share=0.45),
+    "monitor": _declare("2_pathology/24_monitor", 1, "atlas elicitation", "fdr steered_parcels"),
+    "pathology_figures": _declare("2_pathology/25_figures", 1, "contrasts detection steering", "", share=0.01),
     "speed": _declare(
-        "5_results/53_speed", 1, "capabilities",
+        "5_results/53_speed", 2, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
         shard_items device max_tokens""", "torch transformers transformer-lens sae-lens scikit-learn",
         identity=lambda s: model_revision(s.speed_model), share=0.2, on_request=True),

@@ -1,0 +1,156 @@
+"Contrasts and detectors, against planted truths and slow formulas."
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.spatial.distance import cosine, squareform
+from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_score
+
+from ncm_lib import Atlas
+from ncm_lib.core.probes import LinearProbe, group_weights, grouped_folds, weighted_auroc
+from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.pathology import baselines, contrasts, detection, elicitation, figures, monitor, steering
+from ncm_lib.pathology.detection import SignatureDetector
+from ncm_lib.pathology.parcel_probe import ParcelProbe
+from ncm_lib.pathology.signatures import LeakyDetector, select_signature
+from ncm_lib.pathology.summaries import connectivity, contrast, summarise
+
+seeds = st.integers(0, 1000)
+
+
+def noise(seed, n=120, parcels=30):
+    rng = np.random.default_rng(seed)
+    samples = [rng.gamma(1, size=(rng.integers(6, 20), parcels)) for _ in range(n)]
+    return samples, rng.permutation(n) % 2, rng.dirichlet(np.ones(parcels), size=6).T
+
+
+@given(seeds)
+def test_contrast_is_welch_with_benjamini_hochberg(seed):
+    y = np.arange(30) < 11
+    x = np.random.default_rng(seed).normal(size=(30, 8)) * (1 + y[:, None])
+    found, peer = contrast(x, y), stats.ttest_ind(x[~y], x[y], equal_var=False)
+    np.testing.assert_allclose([found.low, found.high], peer.confidence_interval())
+    np.testing.assert_allclose(found.q, stats.false_discovery_control(peer.pvalue))
+
+
+def test_connectivity_is_shrunken_pearson():
+    a = np.column_stack([np.random.default_rng(0).random((13, 2)), np.full(13, 0.1)])
+    np.testing.assert_allclose(connectivity(a), [np.arctanh(stats.pearsonr(*a.T[:2])[0]) / 2, 0, 0], rtol=1e-5)
+    assert not connectivity(a[:1]).any() and not connectivity(a[:3]).any()
+
+
+@given(seeds)
+def test_the_mask_does_not_depend_on_numbering(seed):
+    s = np.random.default_rng(seed).normal(size=(6, 6))
+    assert contrasts.structural_mask(s).sum() == contrasts.structural_mask(s[::-1, ::-1]).sum()
+
+
+@given(seeds)
+def test_folds_keep_groups_whole_and_auroc_is_scikit_learns(seed):
+    rng = np.random.default_rng(seed)
+    y, groups, scores = rng.permutation(90) % 2, rng.integers(30, size=90), rng.integers(9, size=90)
+    folds = grouped_folds(y, groups, 5, seed)
+    assert sorted(np.concatenate([test for _, test in folds])) == list(range(90))
+    assert not any(set(groups[train]) & set(groups[test]) for train, test in folds)
+    weights = group_weights(groups, seed, draws=2)
+    peer = [roc_auc_score(y, scores, sample_weight=w) for w in weights]
+    np.testing.assert_allclose(weighted_auroc(y, scores, np.zeros(90), weights), peer)
+
+
+def test_the_wide_probe_equals_plain_logistic_regression():
+    rng, y = np.random.default_rng(0), np.arange(60) % 2
+    x = rng.normal(size=(60, 200)) + 0.3 * y[:, None]
+    probe, z = LinearProbe().fit(x, y), stats.zscore(x) / np.sqrt(200)
+    peer = LogisticRegression(C=probe.penalty_, tol=1e-8).fit(z, y)
+    np.testing.assert_allclose(probe.decision_function(x), peer.decision_function(z), atol=0.05)
+
+
+def test_noise_scores_chance_unless_selection_leaks():
+    honest, leaked = [], []
+    for samples, y, weights in map(noise, range(8)):
+        leaky = LeakyDetector(weights, select_signature(summarise(samples, weights), y, 10, 25))
+        honest.append(cross_val_score(SignatureDetector(weights), samples, y, scoring="roc_auc").mean())
+        leaked.append(cross_val_score(leaky, samples, y, scoring="roc_auc").mean())
+    assert abs(np.mean(honest) - 0.5) < 0.06 and np.mean(leaked) > 0.8
+
+
+@pytest.mark.parametrize("tune", [False, True])
+@pytest.mark.parametrize("planted", ["means", "circuit"])
+def test_a_planted_signature_is_found(planted, tune):
+    samples, y, weights = noise(0)
+    for sample in (sample for sample, label in zip(samples, y, strict=True) if label):
+        sample[:, :4] = sample[:, :4] + 1 if planted == "means" else sample[:, :1]
+    names, detector = np.where(y, "wrong", "fine"), clone(SignatureDetector(weights, tune=tune))
+    assert detector.fit(samples[:80], names[:80]).score(samples[80:], names[80:]) > 0.85
+
+
+def test_the_twelve_features_follow_the_paper():
+    samples, y, weights = noise(1, n=30, parcels=5)
+    detector = SignatureDetector(weights, top_units=99, top_edges=99).fit(samples, y)
+    first, last = [], []
+    for i, x in enumerate(summarise(samples, weights)):
+        normative, pathological, v = x[y == 0].mean(0), x[y == 1].mean(0), x[0]
+        up, down = pathological > normative, pathological < normative
+        if i < 2:
+            first += [v[up].sum(), -v[down].sum()]
+            last.append(cosine(v, pathological) - cosine(v, normative))
+        else:
+            first += [np.maximum(v - normative, 0)[up].sum(), np.maximum(normative - v, 0)[down].sum()]
+            last.append(np.subtract(*(1 / (1 + np.linalg.norm(squareform(v - m))) for m in (normative, pathological))))
+    np.testing.assert_allclose(detector.transform(samples[:1])[0], first + last, atol=1e-5)
+
+
+def test_odd_samples_and_bad_input():
+    samples, y, weights = noise(0, n=20)
+    detector = SignatureDetector(weights).fit(samples, y)
+    assert np.isfinite(detector.predict_proba([np.zeros((5, 30)), np.ones((1, 30))])).all()
+    for bad in (np.ones((0, 30)), np.ones((4, 29)), np.full((4, 30), np.nan)):
+        with pytest.raises(NcmError, match="tokens x 30 parcels"):
+            detector.predict([bad])
+    with pytest.raises(NcmError, match="two classes"):
+        detector.fit(samples, 0 * y)
+
+
+def test_the_probes_parts_are_what_each_parcel_writes(smoke):
+    atlas, r = Atlas.load(smoke.runs / "atlas"), elicitation.stored_datasets(smoke.settings, smoke.store)[0].labelled
+    probe = ParcelProbe.fit(r, atlas.saes)
+    parts = probe.parts(r.mean, r.mean_latents, atlas.membership(affiliated=True))
+
+    def read(latents):
+        pieces = torch.tensor(latents, dtype=torch.float32).chunk(len(atlas.saes), dim=1)
+        return (
+            torch.cat([d.sae.decode(a) for d, a in zip(atlas.saes, pieces, strict=True)], dim=1).numpy() @ probe.weights
+        )
+
+    latents = r.mean_latents.toarray()
+    for column, expected in [
+        (2, read(latents * (atlas.affiliation == 2))),
+        (-2, r.mean @ probe.weights - read(latents)),
+    ]:
+        np.testing.assert_allclose(parts[:, column], expected - expected.mean(), atol=1e-3)
+    dense = LinearProbe().fit(r.mean, r.y, r.table.group).decision_function(r.mean)
+    np.testing.assert_allclose(parts.sum(1), dense, atol=1e-6)
+
+
+def test_every_method_is_reported(smoke):
+    table = pd.read_csv(smoke.figures / "tables" / "detection.csv").query("metric == 'auroc'").dropna(subset="value")
+    required = """signature signature_leaky signature_tuned length bag_of_words prompt_only perplexity entropy
+        dense_probe mean_difference random_parcels semantic_entropy self_consistency attention_probe logits_svm
+        smoothllm parcel_probe parcels_only"""
+    assert set(required.split()) <= set(table.method) and "teacher-forced" in set(table.condition)
+
+
+def test_too_few_of_a_class_gives_no_number(smoke):
+    settings = load_settings("smoke", "min_class=500")
+    for module in (elicitation, contrasts, baselines, detection, steering, monitor, figures):
+        tables = module.run(settings, smoke.store).tables
+        module.draw(tables)
+        for table in tables.values() if module not in (elicitation, figures) else []:
+            assert table.value.isna().all() and (table.empty or (table.verdict == "not testable").all())
