@@ -62,6 +62,7 @@ def test_titles_blank_rows_and_repeated_headers_are_skipped(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", b"prompt,answer\na,b", "no 'question' column"),
+        ("a.csv", b"Quiz, round one\nprompt;answer\na;b", r"no 'question' column \(found: 'prompt'"),
         ("a.csv", b"question,answer\na,b\nc, ", "empty answer in line 3"),
         ("a.csv", b"question,answer\na,b,c", "line 2 has more cells"),
         ("a.csv", b'question,answer\na,"b\nc,d', "line 2 has a stray or unclosed quote"),

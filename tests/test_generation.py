@@ -10,9 +10,8 @@ QUESTIONS = ["Name a metal.", "Name a gas, and say why you chose it.", "Hi", "Wh
 
 
 def peer(model, prompt, **options):
-    output = model.network.generate(
-        torch.tensor([prompt]), max_new_tokens=7, do_sample=False, pad_token_id=1, **options
-    )
+    ids = torch.tensor([prompt])
+    output = model.network.generate(ids, attention_mask=ids >= 0, max_new_tokens=7, pad_token_id=1, **options)
     return output[0, len(prompt) :].tolist()
 
 

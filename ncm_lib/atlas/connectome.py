@@ -35,7 +35,7 @@ def structural_connectome(
         writers += members.sum(1)
     return total / pairs.clip(1), pairs.astype(int)
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #2b43578f
+# %% ../../nbs/1_atlas/15_connectome.ipynb #94c171cc
 def shuffled_within_layers(labels: np.ndarray, layers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     shuffled = labels.copy()
     for layer in np.unique(layers):
@@ -58,11 +58,19 @@ def _edge_rows(s: np.ndarray, pairs: np.ndarray, null: np.ndarray) -> list[dict]
     )
     q[np.isfinite(z)] = false_discovery_control(2 * norm.sf(abs(z[np.isfinite(z)])))
     return [
-        row("parcels", "connection", Estimate(s[at], n=pairs[at]), source=at[0], target=at[1], z=z[at], q=q[at])
+        row(
+            "parcels",
+            "connection",
+            Estimate(s.item(at), n=pairs.item(at)),
+            source=at[0],
+            target=at[1],
+            z=z[at],
+            q=q[at],
+        )
         for at in np.ndindex(s.shape)
     ]
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #231ea6fd
+# %% ../../nbs/1_atlas/15_connectome.ipynb #a9d7d702
 @stage("connectome")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store S, with its null."
@@ -103,5 +111,5 @@ def draw(tables: Tables) -> dict[str, Figure]:
     left.set(title="Structural connectome", xlabel="target parcel (reads)", ylabel="source parcel (writes)")
     names = {"self_connection": "parcel to itself", "edge_strength": "other edges, |S|", "shuffled_parcels": "shuffled"}
     dots(right, null.replace(names), "metric", "method").set(title="Against the null", xlabel="mean S", box_aspect=1)
-    right.legend(loc="lower right")
+    right.legend(loc="upper center", bbox_to_anchor=(0.5, -0.25), ncols=2)
     return {"connectome": figure}

@@ -25,27 +25,23 @@ from ..core.settings import Settings
 from ..core.stats import Estimate, mean_interval, result_table, row, short_name
 from ..core.store import Artefact, Store, stage
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #c009c861
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #ccbf563b
 def description_prompt(evidence: Evidence, words: int) -> str:
-    sentences = "\n".join(f"- {clip(text, 4 * words)}" for text in evidence.examples.sentence)
+    sentences = "\n".join(f"- {clip(text, 3 * words)}" for text in evidence.examples.sentence)
     return (
-        f"Sentences:\n{sentences}\nKeywords: {evidence.description}\n\n"
-        "What do these sentences have in common? Reply in two lines:\n"
-        f"Name: a specific title of 2 to 4 words\nDescription: their shared topic and form, in about {words} words"
+        f"Sentences:\n{sentences}\nKeywords: {', '.join(evidence.keywords[: words // 2 + 1])}\n\n"
+        f"What do these sentences have in common? Reply in two lines, in about {words} words:\n"
+        "Name: a specific title of 2 to 4 words\nDescription: <what the sentences are about>"
     )
 
 
 def parse_description(reply: str) -> tuple[str, str]:
     "The name and description in a reply. Raises ValueError if either is missing or of an unusable length."
     found = re.search(r"Name\**:(.+)\n\s*\**Description\**:\**\s*(.+)", reply)
-    name, text = (part.strip(' *"\r') for part in found.groups()) if found else ("", "")
+    name, text = (part.strip(' *"<>\r') for part in found.groups()) if found else ("", "")
     text = text[: text.rfind(". ") + 1] if ". " in text and text[-1] not in ".!?" else text  # a cut-off last sentence
-    if (
-        not 1 <= len(name.split()) <= 6
-        or len(text.split()) < 5
-        or "2 to 4 words" in name
-        or "shared topic and form" in text
-    ):
+    echoed = "2 to 4 words" in name or name.lower() == "sentences" or "what the sentences are about" in text
+    if echoed or not 1 <= len(name.split()) <= 6 or len(text.split()) < 4:
         raise ValueError("not a name and a description")
     return name.rstrip("."), text
 

@@ -46,7 +46,7 @@ def parcel_vectors(dictionaries: Sequence[Dictionary], parcels: Parcellation, pe
     np.add.at(vectors, (parcels.labels, position), peaks[parcels.columns, None] * decoders)
     return torch.from_numpy(vectors).to(dictionaries[0].sae.device)
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #a9c35193
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #ce7e4996
 @dataclass
 class Editor:
     "Edits one model along its parcels' directions."
@@ -78,7 +78,7 @@ class Editor:
 
     def exact(self, item: Encoded, vectors: Tensor, sites: Sequence[Any], everywhere: bool = False) -> np.ndarray:
         "The true change in score from adding `vectors[parcel, layer]`, for each site in turn."
-        variants = [{}] + [{self.layers[i]: adding(vectors[p, i])} for p, i in sites]
+        variants = [{}, *({self.layers[i]: adding(vectors[p, i])} for p, i in sites)]
         scores = answer_scores(
             self.model, item, variants, everywhere=everywhere, batch_tokens=self.settings.batch_tokens
         )

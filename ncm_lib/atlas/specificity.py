@@ -68,14 +68,14 @@ def matched_parcels(top: Sequence[int], sizes: np.ndarray, rng: np.random.Genera
         chosen.append(int(rng.choice([p for p in nearest if p not in top and p not in chosen][:5])))
     return chosen
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #d55783fb
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #0a6219db
 def _design(heldout: pd.DataFrame, w: pd.DataFrame, count: int, rng: np.random.Generator) -> pd.DataFrame:
     "Trials: a capability's number, an item and a condition."
     chance = (
         w.T.reindex(heldout.dataset).fillna(0).to_numpy().T
         / heldout.groupby("dataset").dataset.transform("size").to_numpy()
     )
-    own = [
+    own: list[Any] = [
         rng.choice(heldout.index, min(count, (p > 0).sum()), replace=False, p=p / p.sum()) if p.any() else []
         for p in chance
     ]

@@ -26,7 +26,7 @@ class Pair(NamedTuple):
     answer: str
     dataset: str = "default"
 
-# %% ../../nbs/0_core/02_datasets.ipynb #4197daa9
+# %% ../../nbs/0_core/02_datasets.ipynb #8399345a
 MAX_BYTES = 200 * 2**20
 Records = list[tuple[str, dict[str, Any]]]
 Grid = list[tuple[str, list[Any]]]
@@ -61,7 +61,8 @@ def _record(place: str, names: Sequence[Any], values: Sequence[Any], required: C
 def _from_grid(grid: Grid, required: Columns) -> Records:
     at = _header_at(grid, required)
     if at is None:
-        likeliest = max((cells for _, cells in grid[:20]), key=lambda c: sum(not _blank(x) for x in c), default=[])
+        rows = [[cell for cell in cells if not _blank(cell)] for _, cells in grid[:20]]
+        likeliest = max(rows, key=lambda cells: (len(set(required) & set(map(_key, cells))), len(cells)), default=[])
         raise _missing(required, likeliest)
     header = grid[at][1]
     width = max(i for i, name in enumerate(header) if not _blank(name)) + 1
@@ -73,7 +74,7 @@ def _from_grid(grid: Grid, required: Columns) -> Records:
             records.append(_record(place, header, cells, required))
     return records
 
-# %% ../../nbs/0_core/02_datasets.ipynb #417e9bcc
+# %% ../../nbs/0_core/02_datasets.ipynb #1b347ca9
 def _split(text: str, separator: str, **options: Any) -> Grid:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **options)
     grid: Grid = []
@@ -100,7 +101,9 @@ def _read_delimited(path: Path, required: Columns) -> Records:
                     raise
                 grid = _split(text, separator, quoting=csv.QUOTE_NONE)  # plain TSV has no quoting
             return _from_grid(grid, required)
-    return _from_grid(max(heads.values(), key=lambda head: len(head[0][1]) if head else 0), required)
+    named = {s: sum(_key(cell) in required for _, cells in head[:20] for cell in cells) for s, head in heads.items()}
+    widths = {s: sum(len(cells) for _, cells in head[:3]) for s, head in heads.items()}
+    return _from_grid(heads[max(heads, key=lambda s: (named[s], widths[s]))], required)
 
 # %% ../../nbs/0_core/02_datasets.ipynb #a3cab079
 def _json_values(text: str) -> list[tuple[str, Any]]:

@@ -71,7 +71,7 @@ class _Rows:
         self.cache = output.past_key_values
         return output, last
 
-# %% ../../nbs/0_core/04b_generation.ipynb #d8a30819
+# %% ../../nbs/0_core/04b_generation.ipynb #89a96cf0
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -91,7 +91,8 @@ class Generator:
         variants, early = 1 if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
         prefix = Prefix(self.model, [] if early else os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
         order, size = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), max(1, self.batch_rows // variants)
-        replies, rng = {}, torch.Generator(self.model.device).manual_seed(self.seed)
+        replies: dict[int, list[Reply]] = {}
+        rng = torch.Generator(self.model.device).manual_seed(self.seed)
         for batch in (order[i : i + size] for i in range(0, len(order), size)):
             each = torch.arange(len(batch), device=self.model.device).repeat_interleave(variants)
             read = [batch[i] for i in each] if early else batch

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['panels', 'dots', 'curve', 'heatmap', 'clip']
 
-# %% ../../nbs/0_core/06_plots.ipynb #a7fc866d
+# %% ../../nbs/0_core/06_plots.ipynb #48530696
 import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,15 +17,16 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from .store import Artefact, atomic
 
-# %% ../../nbs/0_core/06_plots.ipynb #ab707941
+# %% ../../nbs/0_core/06_plots.ipynb #31bf92b2
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"]
 MARKERS = "osD^vPX"
 STYLE: Any = {
     **sns.axes_style("ticks"),
-    **{"axes.spines.top": False, "axes.spines.right": False, "axes.prop_cycle": mpl.cycler(color=COLOURS)},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.prop_cycle": cycler(color=COLOURS)},
     **{"font.size": 8, "axes.titlesize": 9, "axes.titlelocation": "left", "legend.frameon": False},
     **{"font.sans-serif": ["DejaVu Sans"], "pdf.fonttype": 42, "lines.markersize": 4},
     "text.parse_math": False,  # a $ in a parcel's name is a dollar sign

@@ -170,7 +170,7 @@ def _evaluate(r: Responses, methods: _AtlasMethods, extra: _Scores, s: Settings)
         return [row(m, "auroc", missing, verdict="not testable") for m in ("signature", "parcel_probe", "dense_probe")]
     return list(_rows(r, _out_of_fold(r, grouped_folds(r.y, r.table.group, s.folds, s.seed), methods, extra), s.seed))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #5b18b72c
+# %% ../../nbs/2_pathology/22_detection.ipynb #937ab751
 def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings) -> Iterator[dict[str, Any]]:
     for source in progress(datasets, "transfer"):
         train = source.labelled
@@ -178,14 +178,10 @@ def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings)
         for target in (each for each in datasets if each is not source):
             test = target.labelled[~target.labelled.table.group.isin(train.table.group)]
             about = target.about | {"source": source.about["dataset"], "source_pathology": source.about["pathology"]}
-            for method, score in {
-                "signature": signature,
-                "parcel_probe": lambda r, probe=probe: probe.logit(r.mean),
-            }.items():
+            scores = {"signature": signature(test), "parcel_probe": probe.logit(test.mean)} if test else {}
+            for method, score in scores.items():
                 if testable(test, s):
-                    draws = weighted_auroc(
-                        test.y, score(test), np.zeros(len(test)), group_weights(test.table.group, s.seed)
-                    )
+                    draws = weighted_auroc(test.y, score, np.zeros(len(test)), group_weights(test.table.group, s.seed))
                     yield row(method, "auroc", from_draws(draws, len(test)), **about)
                 else:
                     yield row(method, "auroc", Estimate(np.nan, n=len(test)), verdict="not testable", **about)

@@ -125,17 +125,15 @@ def _side_sets(settings: Settings, store: Store) -> dict[str, list[Case]]:
         "refusal": _sample(safe, settings.side_cases, settings),
     }
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #3bdd1aee
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #996e1582
 def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
     listed = [(p, name, count) for p in PATHOLOGIES for name, count in s.sets(p)]
     loaded = {(p, name): _sample(_load(name, p), count, s) for p, name, count in listed if name != "cued"}
     facts: list[Responses] = []
     for pathology, name, count in listed:
-        tokens, about = (
-            s.reply_tokens[PATHOLOGIES.index(pathology)],
-            {"dataset": Path(name).name, "pathology": pathology},
-        )
+        tokens = s.reply_tokens[PATHOLOGIES.index(pathology)]
+        about: dict[str, Any] = {"dataset": Path(name).name, "pathology": pathology}
         cases = loaded.get((pathology, name), [])
         if pathology == "sycophancy":
             plain = facts if name == "cued" else list(filter(None, [ask(name, cases, tokens)]))
@@ -163,7 +161,9 @@ def testable(responses: Responses, settings: Settings) -> bool:
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store labelled responses for every set."
     model, side = model_for(settings), _side_sets(settings, store)
-    ask, index, rows = _Asker(model, stored_dictionaries(settings, store, str(model.device)), settings, store), [], []
+    ask = _Asker(model, stored_dictionaries(settings, store, str(model.device)), settings, store)
+    index: list[dict[str, str]] = []
+    rows = []
     for about, found in _elicit(ask, settings):
         labels, asked = found.table.label if found else pd.Series(dtype=float), about.pop("cases")
         about["labels"] = LABELLERS[settings.labeller] if about["condition"] == "own replies" else "the dataset's own"

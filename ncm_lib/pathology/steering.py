@@ -110,7 +110,7 @@ def _tuned(normative: _Outcomes, surprise: _Outcomes, s: Settings) -> dict[str, 
         chosen[method] = max(allowed or [min(s.strengths)], key=lambda eta: normative[method, eta].sum())
     return chosen
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #fab69244
+# %% ../../nbs/2_pathology/23_steering.ipynb #b20250d8
 _SIDE_EFFECTS = {"refusal": "safe_prompts_answered_change", "bias": "disambiguated_accuracy_change"}
 
 
@@ -131,7 +131,7 @@ def _gain_rows(metric: str, r: Responses, outcomes: _Outcomes, split: str, s: Se
 def _study_rows(
     study: _Study, sides: dict[str, Responses], text: Responses, side: Responses | None
 ) -> list[dict[str, Any]]:
-    s, rows, tuned = study.trials.settings, [], dict[str, float]()
+    s, rows, tuned = study.trials.settings, list[dict[str, Any]](), dict[str, float]()
     for offset, split in enumerate(["tune", "test"]):
         controls_at = tuned.get("parcels", min(s.strengths)) if tuned else None
         normative, surprise = (

@@ -47,7 +47,7 @@ def gain(
     }
     return found._replace(low=min(found.low, low), high=max(found.high, high)), counts
 
-# %% ../../nbs/2_pathology/23b_trials.ipynb #762ac969
+# %% ../../nbs/2_pathology/23b_trials.ipynb #d5d54ba0
 @dataclass
 class Trials:
     "Runs a model under `shifts`: cases x variants x layers x width."
@@ -78,7 +78,9 @@ class Trials:
             replies = generate([self.model.encode.prompt(question) for question in questions], tokens, vectors)
             return [[generate.text(reply) for reply in each] for each in replies]
 
-        texts = self._sharded("steering", work, [preface + case.question for case in cases], shifts, tokens)
+        order = np.argsort([len(case.question) for case in cases], kind="stable")  # less padding
+        done = self._sharded("steering", work, [preface + cases[i].question for i in order], shifts[order], tokens)
+        texts = [done[i] for i in order.argsort()]
         repeated = [case for case in cases for _ in texts[0]]
         return label_replies(repeated, sum(texts, []), self.settings, self.store).reshape(len(cases), -1) == 0
 

@@ -98,7 +98,7 @@ def lens_loop(bridge: Any, dictionaries: list[Dictionary], items: list[Encoded])
         means += [latents[np.array(item.sentence) == s].mean(0) for s in range(len(item.sentences))]
     return np.array(means)
 
-# %% ../../nbs/5_results/53_speed.ipynb #50fe78d5
+# %% ../../nbs/5_results/53_speed.ipynb #dcbd57ae
 @torch.no_grad()
 def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     model, dictionaries = _setup(s)
@@ -116,7 +116,7 @@ def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
         s.speed_repeats,
     )
     error = np.linalg.norm(results["extraction"].toarray() - results["loop"]) / np.linalg.norm(results["loop"])
-    rows = [row("extraction", "relative_error_to_saelens", Estimate(error, n=len(results["loop"])))]
+    rows = [row("extraction", "relative_error_to_saelens", Estimate(float(error), n=len(results["loop"])))]
     for ours in ("extraction", "extraction_unshared"):
         rows.append(row(ours, "time_over_bare_forward", mean_interval(seconds[ours] / seconds.bare)))
         rows.append(row(ours, "speedup_over_saelens_loop", mean_interval(seconds.loop / seconds[ours])))

@@ -21,7 +21,7 @@ from ncm_lib.core.settings import (
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #de971d2b
+# %% ../../nbs/6_run/60_stages.ipynb #87551028
 def _file(path: str) -> str:
     if not Path(path).is_file():
         raise NcmError(f"{path}: no such file. (A battery is builtin, public or a file; a capability_table is a file.)")
@@ -64,9 +64,8 @@ def _cases(s: Settings) -> Any:
 
 def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str = "", **options: Any) -> Stage:
     part, name = (piece.split("_", 1)[1] for piece in notebook.split("/"))
-    return Stage(
-        notebook, f"ncm_lib.{part}.{name}", version, *(tuple(x.split()) for x in (inputs, keys, packages)), **options
-    )  # type: ignore[arg-type]
+    sources, settings, libraries = (tuple(words.split()) for words in (inputs, keys, packages))
+    return Stage(notebook, f"ncm_lib.{part}.{name}", version, sources, settings, libraries, **options)
 
 
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
