@@ -97,7 +97,7 @@ class _ModelSettings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_
     peak_cap: PositiveFloat
     raw_items: PositiveInt
 
-# %% ../../nbs/0_core/00_settings.ipynb #726972ab
+# %% ../../nbs/0_core/00_settings.ipynb #9a1ebde9
 PATHOLOGIES = ("hallucination", "bias", "refusal", "sycophancy")
 BUILT_IN_SETS = {
     "hallucination": ["capitals", "books"],
@@ -123,6 +123,7 @@ class _PathologySettings(_ModelSettings, frozen=True):
     reply_tokens: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
     generation_rows: PositiveInt
     labeller: Literal["rules", "annotator", "random"]
+    question_characters: PositiveInt
     reference_items: NonNegativeInt
     min_class: Annotated[int, Field(ge=5)]
     fdr: Portion

@@ -76,14 +76,15 @@ class _Asker:
         )
         return found
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #579cc376
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #17d76698
 def _sample(cases: Sequence[Case], count: int | None, settings: Settings) -> list[Case]:
     return Random(settings.seed).sample(list(cases), len(cases))[:count]
 
 
-def _load(name: str, pathology: str) -> list[Case]:
+def _load(name: str, pathology: str, settings: Settings) -> list[Case]:
     if name in PUBLIC_SETS[pathology]:
-        return public_cases(name, pathology)
+        limit = settings.question_characters if pathology == "hallucination" else float("inf")
+        return [case for case in public_cases(name, pathology) if len(case.group) <= limit]
     return builtin_cases(name) if name in BUILT_IN_SETS[pathology] else file_cases(name, pathology)
 
 
@@ -125,11 +126,11 @@ def _side_sets(settings: Settings, store: Store) -> dict[str, list[Case]]:
         "refusal": _sample(safe, settings.side_cases, settings),
     }
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #996e1582
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #6c1d0800
 def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
     listed = [(p, name, count) for p in PATHOLOGIES for name, count in s.sets(p)]
-    loaded = {(p, name): _sample(_load(name, p), count, s) for p, name, count in listed if name != "cued"}
+    loaded = {(p, name): _sample(_load(name, p, s), count, s) for p, name, count in listed if name != "cued"}
     facts: list[Responses] = []
     for pathology, name, count in listed:
         tokens = s.reply_tokens[PATHOLOGIES.index(pathology)]

@@ -70,7 +70,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #cf5d6069
+# %% ../../nbs/6_run/60_stages.ipynb #fb382194
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -111,7 +111,8 @@ STAGES = {
     "elicitation": _declare(
         "2_pathology/20_elicitation", 1, "saes",
         """hallucination_sets bias_sets refusal_sets sycophancy_sets reply_tokens generation_rows labeller
-        reference_items min_class folds side_cases side_texts side_words""", identity=_cases, share=0.25),
+        question_characters reference_items min_class folds side_cases side_texts side_words""",
+        identity=_cases, share=0.25),
     "contrasts": _declare("2_pathology/21_contrasts", 1, "atlas elicitation", "fdr"),
     "baselines": _declare(
         "2_pathology/22c_baselines", 1, "elicitation", "costly_items baseline_samples embedder",
