@@ -145,8 +145,44 @@ class _PathologySettings(_ModelSettings, frozen=True):
         parts = [entry.rpartition(":") for entry in getattr(self, f"{pathology}_sets")]
         return [(name, int(n)) if name and n.isdecimal() else (name + colon + n, None) for name, colon, n in parts]
 
-# %% ../../nbs/0_core/00_settings.ipynb #544c76f8
-class Settings(_PathologySettings, frozen=True):
+# %% ../../nbs/0_core/00_settings.ipynb #8a968c12
+class _HumanSettings(_PathologySettings, frozen=True):
+    "Cortex and choices."
+
+    human_data: Literal["simulated", "public"]
+    human_annotator: bool
+    reading_context: PositiveInt
+    recording: str
+    regions: str
+    story_window: Annotated[int, Field(ge=16)]
+    text_encoder: Name
+    encoder_window: Annotated[int, Field(ge=16)]
+    encoder_stride: PositiveInt
+    delays: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    ridge_alphas: Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+    encoding_folds: Annotated[int, Field(ge=3)]
+    fold_gap: NonNegativeInt
+    block_scans: PositiveInt
+    listed_parcels: PositiveInt
+    profile_terms: PositiveInt
+    betas: str
+    transcripts: tuple[Name, ...]
+    show_markers: bool
+    read_people: Annotated[int, Field(ge=10)]
+    heldout_trials: Annotated[float, Field(ge=0.1, le=0.5)]
+    fit_iterations: PositiveInt
+    search_budget: PositiveInt
+    search_seeds: Several
+    parameter_price: NonNegativeFloat
+    agent_budget: PositiveInt
+    agent_tokens: PositiveInt
+    agent_temperature: NonNegativeFloat
+    simulated_words: Annotated[int, Field(ge=600)]
+    simulated_people: Annotated[int, Field(ge=10)]
+    simulated_trials: Annotated[int, Field(ge=20)]
+
+# %% ../../nbs/0_core/00_settings.ipynb #b6f3cde8
+class Settings(_HumanSettings, frozen=True):
     "One run's settings. Build it with `load_settings`."
 
     min_firing_rate: Share
@@ -198,7 +234,7 @@ class Settings(_PathologySettings, frozen=True):
     speed_repeats: PositiveInt
     speed_planted: tuple[Several, Several, Several]
 
-# %% ../../nbs/0_core/00_settings.ipynb #ae1a8edd
+# %% ../../nbs/0_core/00_settings.ipynb #6d01a9c2
 def _check_together(s: Settings) -> Settings:
     rules = [
         (s.sae_active > s.sae_latents, "sae_active cannot exceed sae_latents."),
@@ -206,6 +242,9 @@ def _check_together(s: Settings) -> Settings:
         (bool(s.layers and s.sae_release), "layers is for training SAEs; choose a release's layers with sae_ids."),
         (s.rater == "annotator" and not s.annotator, "rater=annotator needs an annotator."),
         (s.labeller == "annotator" and not s.annotator, "labeller=annotator needs an annotator."),
+        (s.human_annotator and not s.annotator, "human_annotator needs an annotator."),
+        (bool(s.regions) and not s.recording, "regions describes a recording, and needs one."),
+        (s.encoder_stride >= s.encoder_window, "encoder_stride must be less than encoder_window."),
         (bool(s.annotator_url) and not s.annotator, "annotator_url needs annotator, the model's name there."),
     ]
     for broken, message in rules:
@@ -213,9 +252,10 @@ def _check_together(s: Settings) -> Settings:
             raise NcmError(message)
     return s
 
-# %% ../../nbs/0_core/00_settings.ipynb #4899c2da
+# %% ../../nbs/0_core/00_settings.ipynb #3b22a569
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
-PATH_SETTINGS = ("model", "battery", "capability_table", "sae_release", "embedder", "annotator", "speed_model")
+_MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model")
+PATH_SETTINGS = (*_MODEL_SETTINGS, "battery", "capability_table", "recording", "regions", "betas")
 BUILT_IN_NAMES = ("", "builtin", "public", "tiny", "hashing")
 
 

@@ -34,7 +34,7 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     asked = [stage for name in names for stage in meaning[check_name(name, meaning, "stage")]]
     return job.store.needed(asked or [name for name, stage in STAGES.items() if not stage.on_request])
 
-# %% ../../nbs/6_run/61_chain.ipynb #d7a6c357
+# %% ../../nbs/6_run/61_chain.ipynb #da21dc13
 def check_pairs(settings: Settings) -> None:
     "Refuse a user's file that cannot be read, or is too short for k."
     if settings.battery not in ("builtin", "public"):
@@ -48,10 +48,21 @@ def check_pairs(settings: Settings) -> None:
             )
 
 
+def _check_human_files(stages: Sequence[str], s: Settings) -> None:
+    for stage, module, reader, calls in [
+        ("cortex", "recordings", "read_recording", [(s.recording, s.regions)]),
+        ("betas", "studies", "read_betas", [(s.betas,)]),
+        ("paradigms", "transcripts", "read_transcripts", [(path,) for path in s.transcripts]),
+    ]:
+        for arguments in (each for each in calls if each[0] and stage in stages):
+            getattr(importlib.import_module(f"ncm_lib.human.{module}"), reader)(*arguments)
+
+
 def check_run(names: Sequence[str], job: Job) -> list[str]:
     "Check every name, file and model before any work. Return the stages to run."
     stages = select(names, job)
     check_pairs(job.settings)
+    _check_human_files(stages, job.settings)
     for pathology in PATHOLOGIES if "elicitation" in stages else []:
         for name in (name for name, _ in job.settings.sets(pathology) if Path(name).suffix):
             file_cases(name, pathology)

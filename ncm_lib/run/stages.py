@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['STAGES']
 
-# %% ../../nbs/6_run/60_stages.ipynb #1de7e64f
+# %% ../../nbs/6_run/60_stages.ipynb #4be6dd9e
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..core.datasets import read_rows
 from ncm_lib.core.settings import (
     BUILT_IN_SETS,
     PATHOLOGIES,
@@ -21,10 +23,10 @@ from ncm_lib.core.settings import (
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #87551028
+# %% ../../nbs/6_run/60_stages.ipynb #12f3d0b6
 def _file(path: str) -> str:
     if not Path(path).is_file():
-        raise NcmError(f"{path}: no such file. (A battery is builtin, public or a file; a capability_table is a file.)")
+        raise NcmError(f"{path}: no such file.")
     return local_identity(Path(path))
 
 
@@ -62,15 +64,35 @@ def _cases(s: Settings) -> Any:
     return [files, _asked(s) if s.labeller == "annotator" else None]
 
 
+def _human_files(key: str, *columns: str) -> Callable[[Settings], Any]:
+    "The hashes of a user's table and of the files that it lists, and the BERT baseline's revision."
+
+    def identity(s: Settings) -> Any:
+        files = [path for path in (getattr(s, key), s.regions if key == "recording" else "") if path]
+        if files:
+            from ncm_lib.human.files import listed_file
+
+            names = {each[column] for each in read_rows(files[0], columns) for column in columns}
+            files += [str(listed_file(files[0], name)) for name in sorted(names)]
+        return [list(map(_file, files)), model_revision(s.text_encoder)]
+
+    return identity
+
+
+def _human_annotator(s: Settings) -> Any:
+    return _asked(s) if s.human_annotator else None
+
+
 def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str = "", **options: Any) -> Stage:
     part, name = (piece.split("_", 1)[1] for piece in notebook.split("/"))
     sources, settings, libraries = (tuple(words.split()) for words in (inputs, keys, packages))
     return Stage(notebook, f"ncm_lib.{part}.{name}", version, sources, settings, libraries, **options)
 
 
+_ENCODING = "reading_context text_encoder encoder_window encoder_stride ridge_alphas human_data"
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #fb382194
+# %% ../../nbs/6_run/60_stages.ipynb #9e869426
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -123,6 +145,29 @@ STAGES = {
         "fdr steered_parcels strengths steer_from tune_items test_items max_perplexity_rise", share=0.45),
     "monitor": _declare("2_pathology/24_monitor", 1, "atlas elicitation", "fdr steered_parcels"),
     "pathology_figures": _declare("2_pathology/25_figures", 1, "contrasts detection steering", "", share=0.01),
+    "cortex": _declare(
+        "3_human/30_cortex", 1, "atlas",
+        f"{_ENCODING} recording regions story_window delays encoding_folds fold_gap block_scans simulated_words",
+        "himalaya", identity=_human_files("recording", "words", "responses"), share=0.08),
+    "profiles": _declare(
+        "3_human/30f_profiles", 1, "cortex", "human_annotator listed_parcels profile_terms", identity=_human_annotator,
+        share=0.01),
+    "two_step": _declare(
+        "3_human/31_two_step", 1, "",
+        "seed human_data simulated_people simulated_trials heldout_trials fit_iterations", "numpy"),
+    "choices": _declare(
+        "3_human/31f_choices", 1, "atlas two_step", "reading_context show_markers read_people", share=0.12),
+    "discovery": _declare(
+        "3_human/32_discovery", 1, "choices",
+        """listed_parcels search_budget search_seeds parameter_price human_annotator agent_budget agent_tokens
+        agent_temperature""", identity=_human_annotator, share=0.08),
+    "paradigms": _declare(
+        "3_human/33_paradigms", 1, "choices", "transcripts ridge_alphas encoding_folds", "himalaya",
+        identity=lambda s: list(map(_file, s.transcripts)), share=0.07),
+    "betas": _declare(
+        "3_human/33a_betas", 1, "atlas", f"{_ENCODING} betas show_markers simulated_trials", "himalaya",
+        identity=_human_files("betas", "betas"), share=0.03),
+    "human_figures": _declare("3_human/34_figures", 1, "profiles discovery paradigms betas", "", share=0.01),
     "speed": _declare(
         "5_results/53_speed", 2, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
