@@ -1,6 +1,7 @@
 "Capabilities, the map, and the saved atlas."
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,7 @@ def test_both_batteries_cover_the_four_levels():
     assert set(dataset_weights(ours)) == set(sources())
     for name in builtin.capability:
         pairs = builtin_pairs(name)
-        assert pairs == builtin_pairs(name) and np.median([len(pair.answer.split()) for pair in pairs]) >= 4
+        assert pairs == builtin_pairs(name) and np.median([len(re.findall(r"\w+", pair.answer)) for pair in pairs]) >= 4
 
 
 def test_synonyms_merge_by_meaning():

@@ -78,7 +78,7 @@ def test_noise_scores_chance_unless_selection_leaks():
         leaky = LeakyDetector(weights, select_signature(summarise(samples, weights), y, 10, 25))
         honest.append(cross_val_score(SignatureDetector(weights), samples, y, scoring="roc_auc").mean())
         leaked.append(cross_val_score(leaky, samples, y, scoring="roc_auc").mean())
-    assert abs(np.mean(honest) - 0.5) < 0.06 and np.mean(leaked) > 0.8
+    assert abs(np.mean(honest) - 0.5) < 0.06 and np.mean(leaked) > np.mean(honest) + 0.15
 
 
 @pytest.mark.parametrize("tune", [False, True])

@@ -30,7 +30,7 @@ def grouped_folds(y: np.ndarray, groups: ArrayLike | None, count: int, seed: int
     folds = StratifiedGroupKFold(count, shuffle=True, random_state=seed).split(y, y, codes)
     return [(train, test) for train, test in folds if len(test) and np.ptp(y[train])]
 
-# %% ../../nbs/0_core/05a_probes.ipynb #eb1b7dcd
+# %% ../../nbs/0_core/05a_probes.ipynb #b14cff2b
 class LinearProbe(ClassifierMixin, BaseEstimator):
     "Logistic regression on labels 0 and 1, whose logit is `(x - mean_) @ coef_ + intercept_`."
 
@@ -47,7 +47,7 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
             fits = (LogisticRegression(C=c, max_iter=2000).fit(features[train], y[train]) for c in penalties)
             losses += [np.logaddexp(0, (1 - 2 * y[test]) * fit.decision_function(features[test])).sum() for fit in fits]
         self.penalty_ = penalties[losses.argmin()]
-        fit = LogisticRegression(C=self.penalty_, max_iter=2000).fit(features, y)
+        fit = LogisticRegression(C=self.penalty_, max_iter=2000, tol=1e-6).fit(features, y)
         self.coef_, self.intercept_ = scale * (z.T @ (back @ fit.coef_[0]) if wide else fit.coef_[0]), fit.intercept_[0]
         return self
 
