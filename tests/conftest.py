@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import subprocess
@@ -20,6 +21,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
+DATA_DIR = os.environ.get("NCM_DATA_DIR")
 NCM = [str(Path(sys.executable).with_name("ncm"))]
 
 
@@ -35,6 +37,13 @@ def fresh_store(tmp_path_factory):
         patch.setenv("NCM_STORE", str(tmp_path_factory.mktemp("store")))
         patch.delenv("NCM_DATA_DIR", raising=False)
         yield
+
+
+@pytest.fixture
+def public_data(monkeypatch):
+    if not DATA_DIR:
+        pytest.skip("NCM_DATA_DIR is not set")
+    monkeypatch.setenv("NCM_DATA_DIR", DATA_DIR)
 
 
 @pytest.fixture(scope="session")
@@ -95,3 +104,10 @@ def server():
         threading.Thread(target=httpd.serve_forever, daemon=True).start()
         yield httpd
         httpd.shutdown()
+
+
+def run_through(name, settings, store):
+    "Run a stage and what it needs, in this process."
+    for each in store.needed([name]):
+        result = importlib.import_module(store.stages[each].module).run(settings, store)
+    return result

@@ -1,5 +1,6 @@
 "The notebooks, the exported library and the wheel agree."
 
+import re
 import shutil
 import subprocess
 import sys
@@ -48,11 +49,11 @@ def test_a_lesson_runs_and_its_own_checks_hold(path):
 
 
 def test_imports_point_one_way():
-    order = ["core", "atlas", "pathology", "results", "run"]
+    rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "results": 3, "run": 4}
     for path, text in sources(ROOT / "ncm_lib").items():
-        if path.parts[0] in order:
-            later = order[order.index(path.parts[0]) + 1 :]
-            assert not [part for part in later if f"from ncm_lib.{part}" in text], path
+        if (own := path.parts[0]) in rank:
+            imported = set(re.findall(r"from (?:ncm_lib\.|\.\.)(\w+)\.", text)) - {own}
+            assert all(rank[part] < rank[own] for part in imported), path
 
 
 def test_a_wheel_runs_outside_the_checkout(tmp_path):

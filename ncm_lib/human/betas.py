@@ -26,7 +26,7 @@ from .reading import BertReader, TextReader
 from .studies import Scanned, read_betas, simulated_plays
 from .transcripts import transcript_text, trial_places, two_step_transcript
 
-# %% ../../nbs/3_human/33a_betas.ipynb #82708a00
+# %% ../../nbs/3_human/33a_betas.ipynb #d9999a64
 def _features(play: np.ndarray, atlas: Atlas, read: TextReader, bert: BertReader, s: Settings) -> dict[str, list[Any]]:
     text, places = (
         transcript_text(two_step_transcript("", play), read.model.tokenizer, s.show_markers),
@@ -42,12 +42,12 @@ def _scores(person: Scanned, spaces: dict[str, list[Any]], s: Settings) -> dict[
     "Each method's r, averaged over folds and regions."
     done = person.play[:, 2] >= 0
     runs = person.runs[done].repeat(3)
-    y, scores = standardised(np.vstack(person.betas[done]), runs), {}
+    y, scores = standardised(person.betas[done].reshape(len(runs), -1), runs), {}
     for method, candidates in spaces.items():
         found = cross_validate(
             (standardised(dense(x)) for x in candidates), y, runs, s.ridge_alphas, len(set(runs)) + 1
         )
-        scores[method] = found.agreement(y).mean()
+        scores[method] = float(found.agreement(y).mean())
     return scores
 
 # %% ../../nbs/3_human/33a_betas.ipynb #1020ca51

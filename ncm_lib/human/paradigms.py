@@ -70,14 +70,14 @@ def intertemporal_offers(s: Settings) -> pd.DataFrame:
     offers["days"], k = rng.choice([7, 30, 182, 730, 3652], len(person)), rng.lognormal(-6, 1.5, s.simulated_people)
     return offers.assign(immediate=rng.random(len(person)) < expit(_drive(offers, k[person], 0.04)))
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #26127a35
+# %% ../../nbs/3_human/33_paradigms.ipynb #06441634
 def _fit_rows(
     latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, s: Settings
 ) -> Iterator[dict[str, Any]]:
     members, order, mapped = atlas.membership(), np.arange(latents.shape[1]), atlas.latents.column.to_numpy()
     order[mapped] = np.random.default_rng(s.seed).permutation(mapped)
     parcels, random = (standardised((latents @ each).toarray()) for each in (members, members[order]))
-    spaces = {
+    spaces: dict[str, Any] = {
         "parcels": [parcels],
         "best_parcel": parcels.T[..., None],
         "random_parcels": [random],

@@ -84,7 +84,7 @@ def alice() -> tuple[Recording, np.ndarray]:
     )
     return Recording("Alice fMRI", [story], regions), np.loadtxt(regressors)[10:, 0]
 
-# %% ../../nbs/3_human/30c_recordings.ipynb #1258af67
+# %% ../../nbs/3_human/30c_recordings.ipynb #41e23e57
 def _regions(path: str, count: int) -> pd.DataFrame:
     rows = (
         read_rows(path, ["region"], ["network", "description"]) if path else [{"region": str(i)} for i in range(count)]
@@ -111,8 +111,9 @@ def _story(run: str, rows: pd.DataFrame, subjects: Sequence[str], path: Path) ->
     words, end = read_words(listed_file(path, first.words)), first.start + first.tr * len(arrays[0])
     if not 0 < first.tr <= 20 or words.onset.between(first.start, end).mean() < 0.5:
         raise NcmError(
-            f"{path}: run '{run}' is scanned from {first.start:g} to {end:g} s, and its words run from {words.onset.min():g} "
-            f"to {words.offset.max():g}. Give tr and all times in seconds, and responses as scans x regions."
+            f"{path}: run '{run}' is scanned from {first.start:g} to {end:g} s, and its words run from "
+            f"{words.onset.min():g} to {words.offset.max():g}. Give tr and all times in seconds, "
+            "and responses as scans x regions."
         )
     return Story(words, np.array(arrays), first.tr, first.start)
 

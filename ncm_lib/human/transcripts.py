@@ -36,7 +36,7 @@ class Transcript(NamedTuple):
     def choices(self) -> list[str]:
         return _MARKED.findall(self.text)
 
-# %% ../../nbs/3_human/31e_transcripts.ipynb #19cf9d9e
+# %% ../../nbs/3_human/31e_transcripts.ipynb #e55d52ac
 _TWO_STEP = (
     "You fly spaceship A or B. A mostly goes to the red planet and B to the blue. On red you ask alien C or D for "
     "treasure, and on blue alien E or F. Each alien's chance of paying changes slowly. Try to win. "
@@ -58,7 +58,7 @@ def two_step_transcript(participant: str, play: np.ndarray) -> Transcript:
 
 def intertemporal_transcript(participant: str, offers: pd.DataFrame) -> Transcript:
     "From the columns now, later, days and immediate."
-    head = "You choose between some dollars now and more dollars after a wait. Each line is one offer, and your choice: now or later.\n"
+    head = "Choose some dollars now, or more after a wait. Each line is an offer, and your choice: now or later.\n"
     lines = [
         f"{t.now:.0f} or {t.later:.0f} in {_DELAYS[int(t.days)]}: <<{'now' if t.immediate else 'later'}>>"
         for t in offers.itertuples()

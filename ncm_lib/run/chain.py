@@ -34,7 +34,7 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     asked = [stage for name in names for stage in meaning[check_name(name, meaning, "stage")]]
     return job.store.needed(asked or [name for name, stage in STAGES.items() if not stage.on_request])
 
-# %% ../../nbs/6_run/61_chain.ipynb #da21dc13
+# %% ../../nbs/6_run/61_chain.ipynb #3a13e8f4
 def check_pairs(settings: Settings) -> None:
     "Refuse a user's file that cannot be read, or is too short for k."
     if settings.battery not in ("builtin", "public"):
@@ -49,13 +49,12 @@ def check_pairs(settings: Settings) -> None:
 
 
 def _check_human_files(stages: Sequence[str], s: Settings) -> None:
-    for stage, module, reader, calls in [
-        ("cortex", "recordings", "read_recording", [(s.recording, s.regions)]),
-        ("betas", "studies", "read_betas", [(s.betas,)]),
-        ("paradigms", "transcripts", "read_transcripts", [(path,) for path in s.transcripts]),
-    ]:
-        for arguments in (each for each in calls if each[0] and stage in stages):
-            getattr(importlib.import_module(f"ncm_lib.human.{module}"), reader)(*arguments)
+    if s.recording and "cortex" in stages:
+        importlib.import_module("ncm_lib.human.recordings").read_recording(s.recording, s.regions)
+    if s.betas and "betas" in stages:
+        importlib.import_module("ncm_lib.human.studies").read_betas(s.betas)
+    for path in s.transcripts if "paradigms" in stages else []:
+        importlib.import_module("ncm_lib.human.transcripts").read_transcripts(path)
 
 
 def check_run(names: Sequence[str], job: Job) -> list[str]:

@@ -23,17 +23,17 @@ from ncm_lib.core.settings import (
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #12f3d0b6
-def _file(path: str) -> str:
+# %% ../../nbs/6_run/60_stages.ipynb #349364ff
+def _file(path: str, hint: str = "") -> str:
     if not Path(path).is_file():
-        raise NcmError(f"{path}: no such file.")
+        raise NcmError(f"{path}: no such file. {hint}".strip())
     return local_identity(Path(path))
 
 
 def _data(s: Settings) -> Any:
     tables = [str(project_folder() / "nbs" / "data" / name) for name in ("capabilities.csv", "sources.json")]
     files = {"builtin": [], "public": tables}.get(s.battery, [s.battery])
-    return [_file(path) for path in [*files, s.capability_table] if path]
+    return [_file(path, "(A battery is builtin, public or a file.)") for path in [*files, s.capability_table] if path]
 
 
 def _weights(s: Settings) -> Any:
