@@ -821,6 +821,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ncm_lib/human/transcripts.py'),
                                            'ncm_lib.human.transcripts._Tokens.text': ( '3_human/transcripts.html#_tokens.text',
                                                                                        'ncm_lib/human/transcripts.py'),
+                                           'ncm_lib.human.transcripts._questions': ( '3_human/transcripts.html#_questions',
+                                                                                     'ncm_lib/human/transcripts.py'),
                                            'ncm_lib.human.transcripts.intertemporal_transcript': ( '3_human/transcripts.html#intertemporal_transcript',
                                                                                                    'ncm_lib/human/transcripts.py'),
                                            'ncm_lib.human.transcripts.read_choices': ( '3_human/transcripts.html#read_choices',

@@ -239,15 +239,16 @@ def test_places_fall_on_choices_and_rewards(tiny, markers):
     assert seen == (["<<", "<<B>> red <<", "<<B>> red <<D>> win"] if markers else ["", "B red", "B red D win"])
 
 
-@pytest.mark.parametrize("options", [["X", "Y"], ["X1", "X2"]])
+@pytest.mark.parametrize("options", [["X", "Y"], ["X1", "X2"], ["XY", "X", "Z"], ["Q1", "Q1"]])
 def test_a_choices_loss_equals_a_direct_pass(tiny, smoke, options):
     transcript = Transcript("", f"Press a key.\nKey:<<{options[1]}>>.", [options])
     (found,), _ = read_choices(transcript, reader(tiny), smoke.settings, smoke.store)
     before = tiny.encode.prompt("Press a key.") + tiny.tokenizer.encode("\nKey:", add_special_tokens=False)
-    other, chosen = (tiny.tokenizer.encode(each, add_special_tokens=False) for each in options)
+    other, chosen = (tiny.tokenizer.encode(each, add_special_tokens=False) for each in options[:2])
     log_p = tiny.network(torch.tensor([before + chosen])).logits[0, len(before) - 1 : -1].log_softmax(-1)
     whole = -log_p[range(len(chosen)), chosen].sum()
-    expected = whole if len(chosen) > 1 else whole + log_p[0, other + chosen].logsumexp(0)
+    pair = log_p[-1, [other[-1], chosen[-1]]]
+    expected = -pair.log_softmax(0)[1] if len(set(options)) == 2 else whole
     assert found == pytest.approx(expected.item(), abs=1e-4)
 
 

@@ -119,7 +119,7 @@ def test_planted_parameters_come_back():
     truth, found = planted_parameters(60, 0), fit(PLANTED, simulated_plays(60, 400, 0), pooled=True)
     r = {name: np.corrcoef(x, y)[0, 1] for name, x, y in zip(PLANTED.start, truth.T, found.T, strict=True)}
     assert min(r["inverse_temperature"], r["learning_rate"], r["stickiness"], r["familiarity"]) > 0.7
-    assert abs(found.mean(0) - truth.mean(0))[0] < 0.3
+    assert found[:, 0].mean() == pytest.approx(truth[:, 0].mean(), rel=0.15)
 
 
 def test_late_trials_never_reach_the_fit():

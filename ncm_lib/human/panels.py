@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from ..core.plots import COLOURS, dots, panels
 
-# %% ../../nbs/3_human/30e_panels.ipynb #db90cf46
+# %% ../../nbs/3_human/30e_panels.ipynb #f0763632
 class Panel(NamedTuple):
     "Which rows to draw, and how."
 
@@ -49,8 +49,9 @@ def page(table: pd.DataFrame, wanted: Sequence[Panel], note: str, columns: int =
     columns = columns or len(wanted)
     rows, origin = -(-len(wanted) // columns), {name: ", ".join(table[name].unique()) for name in ("model", "dataset")}
     note = f"{note} Lines: 95% intervals. Dashed: chance, or no difference."
-    figure, axes = panels(table.assign(**origin), columns, (0.4 + 3.7 * columns, 0.3 + 3 * rows), note, rows)
+    figure, axes = panels(table.assign(**origin), columns, (0.4 + 3.7 * columns, 0.3 + 3.2 * rows), note, rows)
     for letter, ax, panel in zip("abcdefghijkl", axes.ravel(), wanted, strict=False):
         _fill(ax, table, panel)
+        ax.locator_params(axis="x", nbins=4)
         ax.set_title(f"{letter}  {panel.title}")
     return figure

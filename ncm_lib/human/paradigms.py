@@ -70,7 +70,7 @@ def intertemporal_offers(s: Settings) -> pd.DataFrame:
     offers["days"], k = rng.choice([7, 30, 182, 730, 3652], len(person)), rng.lognormal(-6, 1.5, s.simulated_people)
     return offers.assign(immediate=rng.random(len(person)) < expit(_drive(offers, k[person], 0.04)))
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #06441634
+# %% ../../nbs/3_human/33_paradigms.ipynb #61ad45bd
 def _fit_rows(
     latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, s: Settings
 ) -> Iterator[dict[str, Any]]:
@@ -86,9 +86,7 @@ def _fit_rows(
     y, n = standardised(targets.to_numpy()), len(targets)
     for method, candidates in spaces.items():
         found = cross_validate(candidates, y, np.zeros(n), s.ridge_alphas, min(s.encoding_folds, max(3, n // 6)))
-        for target, predicted, true in zip(
-            targets, standardised(found.chosen, found.fold).T, standardised(y, found.fold).T, strict=True
-        ):
+        for target, predicted, true in zip(targets, found.chosen.T, y.T, strict=True):
             yield row(method, f"r_{target}", bootstrap(_correlation, predicted, true, seed=s.seed))
 
 

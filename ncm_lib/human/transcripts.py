@@ -85,7 +85,17 @@ def read_transcripts(path: str) -> dict[str, list[Transcript]]:
         )
     return found
 
-# %% ../../nbs/3_human/31e_transcripts.ipynb #c7b092d8
+# %% ../../nbs/3_human/31e_transcripts.ipynb #86e5ac43
+def _questions(chosen: list[int], others: list[list[int]]) -> tuple[int, list[list[int]]]:
+    "How many tokens to skip, and the tokens to score at each position from there."
+    for shared, tokens in enumerate(zip(chosen, *others, strict=False)):
+        if len(set(tokens)) > 1:
+            if len(set(tokens)) == len(tokens):
+                return shared, [list(tokens)]
+            break
+    return 0, [[token] for token in chosen]
+
+
 class _Tokens:
     "A transcript's tokens, places and questions."
 
@@ -101,9 +111,8 @@ class _Tokens:
         for i, (chosen, options) in enumerate(zip(pieces[1::2], transcript.options, strict=True)):
             space = " " * plain[i].endswith(" ")  # a space belongs to the word after it
             ids, *others = (self._encode(space + each) for each in dict.fromkeys([chosen, *options]))
-            firsts = [each[0] for each in (ids, *others)]
-            questions = [firsts] if len(set(firsts)) == len(firsts) > 1 else [[token] for token in ids]
-            self.asked += enumerate(questions, len(self.ids) - 1)
+            shared, questions = _questions(ids, others)
+            self.asked += enumerate(questions, len(self.ids) - 1 + shared)
             self.choice += [i] * len(questions)
             outcome, newline, rest = plain[i + 1].removesuffix(" ").partition("\n")
             self._mark()
