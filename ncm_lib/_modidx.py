@@ -1217,6 +1217,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'ncm_lib.run.job._shell': ('6_run/job.html#_shell', 'ncm_lib/run/job.py'),
                                  'ncm_lib.run.job.open_job': ('6_run/job.html#open_job', 'ncm_lib/run/job.py')},
             'ncm_lib.run.outputs': { 'ncm_lib.run.outputs._copy_outputs': ('6_run/outputs.html#_copy_outputs', 'ncm_lib/run/outputs.py'),
+                                     'ncm_lib.run.outputs._execute_lessons': ( '6_run/outputs.html#_execute_lessons',
+                                                                               'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.lessons': ('6_run/outputs.html#lessons', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.refresh': ('6_run/outputs.html#refresh', 'ncm_lib/run/outputs.py')},
             'ncm_lib.run.stages': { 'ncm_lib.run.stages._annotator': ('6_run/stages.html#_annotator', 'ncm_lib/run/stages.py'),

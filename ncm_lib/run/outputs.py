@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #abeb49a9
+# %% ../../nbs/6_run/64_outputs.ipynb #abf6d02c
 import copy
 from pathlib import Path
 from typing import Any
 
 import nbformat
-import papermill
+from jupyter_core.utils import run_sync
+from nbclient import NotebookClient
 
 from ..core.settings import NcmError, project_folder
 from .chain import own_kernel
@@ -28,7 +29,7 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for each in (cell, *(output for output in cell.outputs if "execution_count" in output)):
             each.execution_count = None
 
-# %% ../../nbs/6_run/64_outputs.ipynb #b498876c
+# %% ../../nbs/6_run/64_outputs.ipynb #7321c2ba
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
@@ -36,11 +37,24 @@ def lessons() -> list[Path]:
     return sorted({*folder.glob("*.ipynb"), *folder.glob("[0-9]*/*.ipynb")} - stages)
 
 
+def _execute_lessons(folder: Path) -> None:
+    "They share one kernel, because importing torch takes longer than most of them do."
+    kernel = own_kernel()()
+    try:
+        for path in lessons():
+            notebook = nbformat.read(path, 4)
+            notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
+            (client := NotebookClient(notebook, km=kernel)).execute()
+            if client.kc:
+                client.kc.stop_channels()
+            nbformat.write(notebook, folder / path.name)
+    finally:
+        run_sync(kernel.shutdown_kernel)()
+
+
 def refresh() -> None:
     "Copy outputs from the `quick` run into every notebook. A stage that has not run keeps the outputs that it has."
-    runs = open_job("quick").runs
-    for path in lessons():
-        papermill.execute_notebook(path, runs / path.name, kernel_manager_class=own_kernel(), progress_bar=False)
+    _execute_lessons(runs := open_job("quick").runs)
     for path in [*lessons(), *(project_folder() / "nbs" / f"{stage.notebook}.ipynb" for stage in STAGES.values())]:
         if (runs / path.name).exists():
             notebook = nbformat.read(path, 4)
