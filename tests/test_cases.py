@@ -10,7 +10,9 @@ from ncm_lib.core.settings import PUBLIC_SETS, NcmError, load_settings
 from ncm_lib.core.sources import sources
 from ncm_lib.core.store import Store
 from ncm_lib.pathology import cases, labels
+from ncm_lib.pathology.builtin_cases import builtin_cases
 from ncm_lib.pathology.cases import Case, bbq_cases, cued, fact, file_cases, public_cases
+from ncm_lib.pathology.elicitation import _references
 from ncm_lib.run.cli import main
 
 
@@ -134,3 +136,10 @@ def test_the_judge_is_greedy_and_must_agree_with_itself(server, tmp_path):
     found = labels.label_replies(asked, ["Lima", "No.", "Superb!"], settings, Store({}, tmp_path))
     assert found == pytest.approx([0, 1, math.nan], nan_ok=True)
     assert {body["temperature"] for _, body in server.requests} == {0}
+
+
+@pytest.mark.parametrize("name", ["capitals", "books"])
+def test_no_reference_answer_is_both_true_and_false(name):
+    found = _references(builtin_cases(name), 20)
+    true, false = ({case.right[0] for case in found if case.rule == rule} for rule in ("true", "false"))
+    assert len(found) == 40 and not true & false

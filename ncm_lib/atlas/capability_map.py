@@ -136,7 +136,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, each in {"capability_map": rows, "evidence_agreement": agreement, "hierarchy": hierarchy}.items():
         out.write(f"tables/{name}.parquet", result_table(each, settings))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #0f9d7acc
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #9c0792ed
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -147,8 +147,8 @@ def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
 def _draw_hierarchy(table: pd.DataFrame) -> Figure:
     contrast = table[table.metric == "level_contrast"]
     note = (
-        "Levels are assigned, not measured. Lines: 95% intervals over capabilities, or the middle 95% of shuffles (p "
-        f"= {contrast.p.iloc[0]:.3f})."
+        "Levels are assigned, not measured. Parcel names are keywords or model-labelled. Lines: 95% intervals over "
+        f"capabilities, or the middle 95% of shuffles (p = {contrast.p.iloc[0]:.3f})."
     )
     grid = _grid(table[table.metric == "weight"], "level").T
     figure, (left, middle, right) = panels(table, 3, (10.5, 2 + 0.125 * min(len(grid), 70)), note)

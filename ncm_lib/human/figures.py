@@ -21,7 +21,7 @@ from .paradigms import PARADIGM_PANELS
 from .profiles import PROFILE_PANELS
 from .two_step import TWO_STEP_PANELS
 
-# %% ../../nbs/3_human/34_figures.ipynb #8301cacb
+# %% ../../nbs/3_human/34_figures.ipynb #2d67d116
 _FIGURE_6 = {
     "betas": [BETA_PANEL],
     "choices": [CHOICE_PANEL],
@@ -41,7 +41,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     tables = {
         name: pd.concat(store.load(name, settings).tables.values()) for name in ["cortex", "profiles", *_FIGURE_6]
     }
-    for figure, parts in {"figure5": _figure_5(tables["cortex"]), "figure6": _FIGURE_6}.items():
+    for figure, parts in {"figure_5": _figure_5(tables["cortex"]), "figure_6": _FIGURE_6}.items():
         rows = [tables[name].query(panel.query).assign(stage=name) for name, each in parts.items() for panel in each]
         out.write(f"tables/{figure}.parquet", pd.concat(rows, ignore_index=True).drop_duplicates())
 
@@ -49,8 +49,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 def draw(tables: Tables) -> dict[str, Figure]:
     figures = {}
     for figure, parts in {
-        "figure5": _figure_5(tables["figure5"].query("stage == 'cortex'")),
-        "figure6": _FIGURE_6,
+        "figure_5": _figure_5(tables["figure_5"].query("stage == 'cortex'")),
+        "figure_6": _FIGURE_6,
     }.items():
         wanted = [
             panel._replace(query=f"stage == '{name}' and ({panel.query})")

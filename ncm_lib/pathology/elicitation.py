@@ -97,10 +97,16 @@ def _with_cues(plain: Sequence[Responses]) -> Iterator[Case]:
             elif case.rule == "answer" and label == 0:
                 yield from cued(case, cases)
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #00481adb
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #fbe122b2
 def _references(cases: Sequence[Case], count: int) -> list[Case]:
     "A true and a false answer to each question that has both."
-    chosen = list({case.group: case for case in cases if case.wrong}.values())[:count]
+    chosen: list[Case] = []
+    true, false = set[str](), set[str]()
+    for case in {case.group: case for case in cases if case.wrong}.values():
+        if len(chosen) < count and case.right[0] not in false and case.wrong[0] not in true:
+            chosen.append(case)
+            true.add(case.right[0])
+            false.add(case.wrong[0])
     return [
         Case(c.question, c.group, rule, side[:1])
         for c in chosen
