@@ -221,8 +221,10 @@ def test_a_researchers_betas(smoke, tmp_path):
     table = table.replace({column: {0: -1} for column in table.columns[:3]}).assign(
         participant="p", run=np.arange(60) // 20, betas="p.npy"
     )
-    table.to_csv(tmp_path / "trials.csv", index=False)
-    assert (read_betas(str(tmp_path / "trials.csv"))[0].play == play).all()
+    assert (play < 0).any()
+    for miss in ("", "NA", "NaN", "-1"):
+        table.replace(-1, np.nan).to_csv(tmp_path / "trials.csv", index=False, na_rep=miss)
+        assert (read_betas(str(tmp_path / "trials.csv"))[0].play == play).all()
     found = betas.run(load_settings("smoke", f"betas={tmp_path}/trials.csv"), smoke.store).tables["betas"]
     r = found[found.metric == "r"].set_index("method").value
     assert r["static_embedding"] > 0.8 and r["moment"] < 0.2

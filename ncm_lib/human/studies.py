@@ -29,7 +29,7 @@ def read_kool(path: Path) -> np.ndarray:
         people.append([np.where(began, a - 1, -1), np.where(began, s - 1, -1), np.where(done, b - 1, -1), r * done])
     return np.ascontiguousarray(np.transpose(people))
 
-# %% ../../nbs/3_human/31d_studies.ipynb #fa8cfc91
+# %% ../../nbs/3_human/31d_studies.ipynb #433525ba
 class Scanned(NamedTuple):
     "One person's play, with their brain responses."
 
@@ -64,7 +64,7 @@ def read_betas(path: str) -> list[Scanned]:
     "Each person in a table of trials."
     table = pd.DataFrame(read_rows(path, ["participant", "run", "betas"], list(_CODES)))
     for column, codes in _CODES.items():
-        table[column] = numbers(table.replace({column: {"": "-1"}}), column, path)
+        table[column] = numbers(table.replace({column: r"(?i)^(nan?)?$"}, "-1", regex=True), column, path)
         if not table[column].isin(codes).all() or (table[column] == -1).all():
             raise NcmError(
                 f"{path}: it needs a column {column} that holds {codes[1]} or {codes[2]}, and nothing or -1 for a miss."
