@@ -5,12 +5,15 @@ VENV ?= .venv
 READY ?= $(VENV)/.installed
 BIN = $(VENV)/bin
 
-.PHONY: figures test lab export outputs lint
+.PHONY: figures test lab export outputs lint pytest
 
 figures: $(READY)
 	$(BIN)/ncm run --profile $(PROFILE)
 
-test: lint
+test: $(READY)
+	$(MAKE) --jobs=2 lint pytest
+
+pytest: $(READY)
 	$(BIN)/pytest
 
 lint: $(READY)

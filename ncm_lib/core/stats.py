@@ -84,7 +84,7 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../nbs/0_core/05_stats.ipynb #61259c2b
+# %% ../../nbs/0_core/05_stats.ipynb #29cd1fcb
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
 
 
@@ -100,12 +100,12 @@ def short_name(name: str) -> str:
 
 
 def result_table(
-    rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "", columns: str = ""
+    rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "", columns: str = "", dataset: str = ""
 ) -> pd.DataFrame:
     "Rows as a long table that names its model and data. It has the further `columns` even if no row does."
     origin = {
         "model": short_name(model or settings.model),
-        "dataset": _BATTERIES.get(settings.battery, Path(settings.battery).name),
+        "dataset": dataset or _BATTERIES.get(settings.battery, Path(settings.battery).name),
     }
     table = pd.DataFrame([origin | dict(each) for each in rows])
     names = [*origin, "method", "metric", *Estimate._fields, *columns.split(), *table.columns]

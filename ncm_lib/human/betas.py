@@ -58,7 +58,7 @@ def _planted(play: np.ndarray, spaces: dict[str, list[Any]], rng: np.random.Gene
     betas[play[:, 2] >= 0] += signal.reshape(-1, *betas.shape[1:])
     return Scanned(play, np.arange(len(play)) * 3 // len(play), betas)
 
-# %% ../../nbs/3_human/33a_betas.ipynb #14ade0ae
+# %% ../../nbs/3_human/33a_betas.ipynb #9c656ca5
 def _rows(scores: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
     z = {method: np.arctanh([each[method] for each in scores]) for method in scores[0]}
     for method, values in z.items():
@@ -93,7 +93,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
                 out.write(file, _scores(people[i] if people else _planted(play, spaces, rng), spaces, s))
             scores.append(out.read(file))
         rows, name = list(_rows(scores)), Path(s.betas).name or "simulated betas"
-    out.write("tables/betas.parquet", result_table(rows, s, columns="verdict p reason").assign(dataset=name))
+    out.write("tables/betas.parquet", result_table(rows, s, columns="verdict p reason", dataset=name))
 
 
 BETA_PANEL = Panel("metric == 'r'", "Trial-wise brain responses", "held-out r, over people")

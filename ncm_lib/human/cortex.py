@@ -113,7 +113,7 @@ def _reference_rows(responses: np.ndarray, regions: pd.DataFrame, s: Settings) -
         yield row("noise_ceiling", "r", from_draws(ceilings[:, columns].mean(1), scans), **where)
         yield row("other_listeners", "r_listener", mean_interval(alike[:, columns].mean(1)), **where)
 
-# %% ../../nbs/3_human/30_cortex.ipynb #7959f108
+# %% ../../nbs/3_human/30_cortex.ipynb #db90398b
 @stage("cortex")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit every encoding model, and store the accuracy matrix."
@@ -155,7 +155,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         for (h, p), r in np.ndenumerate(accuracy)
     ]
     for name, each in {"cortex": rows, "cortex_parcels": cells}.items():
-        out.write(f"tables/{name}.parquet", result_table(each, s).assign(dataset=recording.name))
+        out.write(f"tables/{name}.parquet", result_table(each, s, dataset=recording.name))
     out.write("regions.parquet", regions)
 
 # %% ../../nbs/3_human/30_cortex.ipynb #398af574

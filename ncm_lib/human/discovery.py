@@ -91,7 +91,7 @@ def _searches(bench: _Bench, s: Settings, store: Store) -> Iterator[tuple[str, i
                 agents.rejected,
             )
 
-# %% ../../nbs/3_human/32_discovery.ipynb #acdfb3a5
+# %% ../../nbs/3_human/32_discovery.ipynb #d8006c6e
 def _guidance_rows(finals: dict[str, list[Composition]], bench: _Bench, study: str) -> Iterator[dict[str, Any]]:
     losses = {
         method: np.array([np.nanmean(bench(model, study)) for model in models]) for method, models in finals.items()
@@ -148,7 +148,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             row(name, "planted_found", proportion([name in model.mechanisms for model in everything]), dataset=first)
         )
     out.write("tables/discovery.parquet", result_table(rows, s))
-    out.write("tables/discovery_steps.parquet", result_table(log, s, columns="reason").assign(dataset=first))
+    out.write("tables/discovery_steps.parquet", result_table(log, s, columns="reason", dataset=first))
 
 # %% ../../nbs/3_human/32_discovery.ipynb #fdcd81c0
 _TESTED = "role == 'test' and metric != 'heldout_nll' and unit == "

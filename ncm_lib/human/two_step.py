@@ -57,7 +57,7 @@ def _model_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
             if name != "baseline":
                 yield gain_row(name, f"{metric}_gain", scores["baseline"][metric] - values, parameters=size)
 
-# %% ../../nbs/3_human/31_two_step.ipynb #ea5c4f2c
+# %% ../../nbs/3_human/31_two_step.ipynb #bb1a7d76
 def _recovery_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
     trials, _, people = plays.shape
     found = fit(PLANTED, simulated_plays(people, trials, s.seed), s.fit_iterations, pooled=True)
@@ -87,7 +87,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     rows += _recovery_rows(next(iter(data.values())), settings)
     timed = [each | {"dataset": name} for name, plays in data.items() for each in _speed_rows(plays, settings)]
     for name, found in {"two_step": rows, "fitting_speed": timed}.items():
-        out.write(f"tables/{name}.parquet", result_table(found, settings, "cognitive models"))
+        out.write(f"tables/{name}.parquet", result_table(found, settings, "cognitive models", dataset="two-step task"))
 
 # %% ../../nbs/3_human/31_two_step.ipynb #ed1adddb
 TWO_STEP_PANELS = [

@@ -69,7 +69,14 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #809393e0
+# %% ../../nbs/6_run/61_chain.ipynb #bf142887
+# Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds a stage.
+_LAUNCH = (
+    "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
+    "runpy.run_module('ipykernel_launcher', run_name='__main__')"
+)
+
+
 def own_kernel() -> Any:
     "A kernel manager that starts this interpreter."
     from jupyter_client.kernelspec import KernelSpec
@@ -79,7 +86,7 @@ def own_kernel() -> Any:
         @property
         def kernel_spec(self) -> KernelSpec:
             quiet = "-Wignore:IProgress not found"  # tqdm's advice to install widgets
-            launch = [sys.executable, quiet, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"]
+            launch = [sys.executable, quiet, "-c", _LAUNCH, "-f", "{connection_file}", "--log-level=ERROR"]
             return KernelSpec(argv=launch, language="python", display_name="Python 3")
 
     return OwnKernel
