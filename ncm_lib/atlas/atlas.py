@@ -305,7 +305,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         ]
     out.write("tables/parcels.parquet", result_table(rows, settings))
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #4f8a25d2
+# %% ../../nbs/1_atlas/18_atlas.ipynb #d3485c85
 def draw(tables: "Tables") -> dict[str, "Figure"]:
     "The parcel map: each parcel's layers, size, confidence and description score."
     from ncm_lib.core.plots import clip, heatmap, panels
@@ -324,7 +324,7 @@ def draw(tables: "Tables") -> dict[str, "Figure"]:
     bars = {
         "Latents": each.n,
         "Confidence": each.value,
-        "Description AUROC": table.value[table.metric == "description_auroc"],
+        "Description\nAUROC": table.value[table.metric == "description_auroc"],
     }
     for ax, (title, values) in zip(axes[1:], bars.items(), strict=True):
         ax.barh(each.parcel + 0.5, values, height=0.75)

@@ -136,7 +136,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, each in {"capability_map": rows, "evidence_agreement": agreement, "hierarchy": hierarchy}.items():
         out.write(f"tables/{name}.parquet", result_table(each, settings))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #9c0792ed
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #15ca679b
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -172,7 +172,11 @@ def draw(tables: Tables) -> dict[str, Figure]:
     grid, levels = _grid(table, "capability"), table.drop_duplicates("capability").level.value_counts(sort=False)
     size = (max(7, 3.5 + 0.14 * min(grid.shape[1], 70)), 3.2 + 0.13 * min(len(grid), 70))
     figure, (ax,) = panels(
-        table, 1, size, "0 is the mean over kept pairs. The specificity figure tests this map on held-out items."
+        table,
+        1,
+        size,
+        "Parcel names are keywords or model-labelled. 0 is the mean over kept pairs. "
+        "The specificity figure tests this map on held-out items.",
     )
     heatmap(ax, grid, "M(c, p), in z-scores", signed=True).set(
         title="Capability × parcel map", xlabel="parcel", ylabel=""
