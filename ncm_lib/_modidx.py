@@ -1219,6 +1219,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'ncm_lib.run.outputs': { 'ncm_lib.run.outputs._copy_outputs': ('6_run/outputs.html#_copy_outputs', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs._execute_lessons': ( '6_run/outputs.html#_execute_lessons',
                                                                                'ncm_lib/run/outputs.py'),
+                                     'ncm_lib.run.outputs._small': ('6_run/outputs.html#_small', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.lessons': ('6_run/outputs.html#lessons', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.refresh': ('6_run/outputs.html#refresh', 'ncm_lib/run/outputs.py')},
             'ncm_lib.run.stages': { 'ncm_lib.run.stages._annotator': ('6_run/stages.html#_annotator', 'ncm_lib/run/stages.py'),

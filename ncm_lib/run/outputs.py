@@ -5,21 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #abf6d02c
+# %% ../../nbs/6_run/64_outputs.ipynb #d82c0936
+import base64
 import copy
+import io
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
+from PIL import Image
 
 from ..core.settings import NcmError, project_folder
 from .chain import own_kernel
 from .job import open_job
 from .stages import STAGES
 
-# %% ../../nbs/6_run/64_outputs.ipynb #8bfbd770
+# %% ../../nbs/6_run/64_outputs.ipynb #5431f1a7
+def _small(png: str) -> str:
+    picture = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+    picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(file := io.BytesIO(), "png", optimize=True)
+    return base64.b64encode(file.getvalue()).decode()
+
+
 def _copy_outputs(source: Any, executed: Any) -> None:
     ran = {cell.id: cell for cell in executed.cells}
     for cell in (cell for cell in source.cells if cell.cell_type == "code"):
@@ -28,6 +37,8 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         cell.outputs = [copy.deepcopy(output) for output in ran[cell.id].outputs if output.get("name") != "stderr"]
         for each in (cell, *(output for output in cell.outputs if "execution_count" in output)):
             each.execution_count = None
+        for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
+            data["image/png"] = _small(data["image/png"])
 
 # %% ../../nbs/6_run/64_outputs.ipynb #7321c2ba
 def lessons() -> list[Path]:
