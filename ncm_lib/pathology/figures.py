@@ -48,7 +48,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         if parts := [_gather(tables, p, main[p]) for p in pathologies if p in main]:
             out.write(f"tables/figure_{number}.parquet", pd.concat(parts).assign(fdr=settings.fdr))
 
-# %% ../../nbs/2_pathology/25_figures.ipynb #5bce9eb2
+# %% ../../nbs/2_pathology/25_figures.ipynb #4159f95a
 def _ring(ax: Axes, edges: pd.DataFrame) -> None:
     names = sorted({*edges.unit, *edges.other})
     angles = 2 * np.pi * (np.arange(len(names)) + 0.5) / len(names)
@@ -80,6 +80,7 @@ def _deltas(ax: Axes, rows: pd.DataFrame) -> None:
         unit=[clip(unit, 28) + " *" * bool(q <= fdr) for unit, q, fdr in zip(rows.unit, rows.q, rows.fdr, strict=True)]
     )
     dots(ax, starred, "unit").set_xlabel("normative − pathological")
+    ax.locator_params(axis="x", nbins=4)
     ax.axvline(0, color="0.4", linestyle="--", linewidth=0.8)
 
 
