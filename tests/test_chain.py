@@ -25,7 +25,7 @@ from ncm_lib.run.stages import STAGES
 
 
 def test_the_chain_publishes_every_stage(chain, smoke):
-    assert "remaining" in chain[0].stdout
+    assert "remaining" in chain[0].stdout and "IPKernelApp" not in chain[0].stderr
     assert set(smoke.provenance()) == set(select([], smoke))
     for name in ("parcels", "granularity", "stability", "connectome", "capability_map", "hierarchy"):
         for file in (f"{name}.png", f"{name}.pdf", f"tables/{name}.csv"):

@@ -69,7 +69,7 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #bf142887
+# %% ../../nbs/6_run/61_chain.ipynb #43ac6d61
 # Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds a stage.
 _LAUNCH = (
     "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
@@ -86,7 +86,8 @@ def own_kernel() -> Any:
         @property
         def kernel_spec(self) -> KernelSpec:
             quiet = "-Wignore:IProgress not found"  # tqdm's advice to install widgets
-            launch = [sys.executable, quiet, "-c", _LAUNCH, "-f", "{connection_file}", "--log-level=ERROR"]
+            level = "--log-level=CRITICAL"  # shutdown interrupts the kernel, which it may log as an error
+            launch = [sys.executable, quiet, "-c", _LAUNCH, "-f", "{connection_file}", level]
             return KernelSpec(argv=launch, language="python", display_name="Python 3")
 
     return OwnKernel
