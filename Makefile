@@ -13,8 +13,9 @@ figures: $(READY)
 test: $(READY)
 	$(MAKE) --jobs=2 lint pytest
 
+# One thread each, because the smoke chain runs beside the other tests.
 pytest: $(READY)
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .

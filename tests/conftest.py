@@ -1,9 +1,11 @@
+import functools
 import importlib
 import json
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -51,13 +53,25 @@ def tiny():
     return load_model("tiny", device="cpu")
 
 
-@pytest.fixture(scope="session")
-def chain(tmp_path_factory, fresh_store):
+def pytest_collection_modifyitems(items):
+    "Tests that need the finished chain go last, and the others run beside it."
+    items.sort(key=lambda item: "chain" in item.fixturenames)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def running_chain(request, tmp_path_factory, fresh_store):
     "The whole smoke chain under papermill, with a broken kernel registered as python3."
     out, jupyter = tmp_path_factory.mktemp("out"), tmp_path_factory.mktemp("jupyter")
     (jupyter / "kernels" / "python3").mkdir(parents=True)
     (jupyter / "kernels" / "python3" / "kernel.json").write_text('{"argv": ["false"], "language": "python"}')
-    done = ncm("run", "--profile", "smoke", "--out", out, cwd=out, JUPYTER_PATH=str(jupyter))
+    run = functools.partial(ncm, "run", "--profile", "smoke", "--out", out, cwd=out, JUPYTER_PATH=str(jupyter))
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(run) if any("chain" in item.fixturenames for item in request.session.items) else None, out
+
+
+@pytest.fixture(scope="session")
+def chain(running_chain):
+    done, out = running_chain[0].result(), running_chain[1]
     assert done.returncode == 0, done.stderr
     return done, out
 
