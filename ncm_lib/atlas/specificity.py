@@ -114,7 +114,7 @@ def _rows(trials: pd.DataFrame, names: pd.Index) -> list[dict[str, Any]]:
         ]
     return rows
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #56c1e097
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #bdacd6d3
 @stage("specificity")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate each capability's top parcels on held-out items."
@@ -151,7 +151,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         trials.loc[planned.index, "damage"] = out.read(name)
     out.write("tables/capability_specificity.parquet", result_table(_rows(trials, table.index), settings))
 
-
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #59dd3d51
 def draw(tables: Tables) -> dict[str, Figure]:
     "Damage by capability and condition, and the three comparisons."
     names = {

@@ -125,7 +125,7 @@ def _firing_rates(x: Any, layers: np.ndarray, reference: pd.Series, k: int, sett
         ]
     return rows
 
-# %% ../../nbs/1_atlas/14a_stability.ipynb #cc714b77
+# %% ../../nbs/1_atlas/14a_stability.ipynb #08bfd546
 def _summary(trials: pd.DataFrame, methods: list[str]) -> Iterator[dict[str, Any]]:
     for comparison in ("seeds", "halves", "settings"):
         for metric in ["ari", "jaccard"] + ["latent_overlap", "coherence"] * (comparison == "halves"):
@@ -167,7 +167,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     ]
     out.write("tables/stability.parquet", result_table(rows, settings).assign(k=parcels.k))
 
-
+# %% ../../nbs/1_atlas/14a_stability.ipynb #b63a0ff3
 def draw(tables: Tables) -> dict[str, Figure]:
     "Agreement and coherence for each method."
     table = tables["stability"]

@@ -150,11 +150,11 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/discovery.parquet", result_table(rows, s))
     out.write("tables/discovery_steps.parquet", result_table(log, s, columns="reason", dataset=first))
 
-# %% ../../nbs/3_human/32_discovery.ipynb #fdcd81c0
+# %% ../../nbs/3_human/32_discovery.ipynb #1c167825
 _TESTED = "role == 'test' and metric != 'heldout_nll' and unit == "
 DISCOVERY_PANELS = [
     Panel(f"{_TESTED}'search'", "Parcel guidance, test study", "nats a choice; over searches", "metric", "method"),
-    Panel(f"{_TESTED}'person'", "The discovered model, test study", "nats a choice; over people", "metric"),
+    Panel(f"{_TESTED}'person'", "Discovered, test study", "nats a choice; over people", "metric"),
 ]
 
 

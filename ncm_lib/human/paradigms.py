@@ -107,7 +107,7 @@ def _level_rows(parcels: np.ndarray, loss: np.ndarray, atlas: Atlas, seed: int) 
         for unit, values in zip(weights, (r @ weights.to_numpy()).T, strict=True):
             yield row(level, "r_with_loss", from_draws(values, n), unit=unit)
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #ae19a8f9
+# %% ../../nbs/3_human/33_paradigms.ipynb #ac313a02
 def _paradigms(offers: pd.DataFrame, s: Settings) -> Iterator[tuple[str, Sequence[Transcript]]]:
     def sample(people: list[Transcript]) -> list[Transcript]:
         return Random(s.seed).sample(people, min(len(people), s.read_people))
@@ -122,7 +122,7 @@ def _paradigms(offers: pd.DataFrame, s: Settings) -> Iterator[tuple[str, Sequenc
             for experiment, each in read_transcripts(path).items()
         )
 
-
+# %% ../../nbs/3_human/33_paradigms.ipynb #9a05df06
 @stage("paradigms")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Read each paradigm, and relate parcels to the model's fit."

@@ -95,7 +95,7 @@ def _belief(ax: Axes, rows: pd.DataFrame) -> None:
         ylabel="|effect| of a parcel, all datasets", xlabel=f"expected: {test.method}; {test.verdict}, p = {test.p:.2f}"
     )
 
-# %% ../../nbs/2_pathology/25_figures.ipynb #0a5e29bb
+# %% ../../nbs/2_pathology/25_figures.ipynb #3c20efe0
 def _detection(ax: Axes, rows: pd.DataFrame) -> None:
     dots(ax, rows.sort_values("value", ascending=False), "method").set(
         xlabel=f"AUROC (n = {rows.n.iloc[0]})", xlim=(0.3, 1.01)
@@ -122,7 +122,7 @@ _PANELS = {
     "steering": ("Steering", _steering),
 }
 
-
+# %% ../../nbs/2_pathology/25_figures.ipynb #0bf0bee0
 def _page(table: pd.DataFrame) -> Figure:
     note = (
         f"Replies are the model's own, {table.labels.dropna().iloc[0]}. Lines: 95% intervals. "

@@ -23,7 +23,7 @@ from ncm_lib.core.settings import (
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #349364ff
+# %% ../../nbs/6_run/60_stages.ipynb #03a59dea
 def _file(path: str, hint: str = "") -> str:
     if not Path(path).is_file():
         raise NcmError(f"{path}: no such file. {hint}".strip())
@@ -63,7 +63,7 @@ def _cases(s: Settings) -> Any:
         raise NcmError("Two of the pathology sets have the same name. List each once, and name files differently.")
     return [files, _asked(s) if s.labeller == "annotator" else None]
 
-
+# %% ../../nbs/6_run/60_stages.ipynb #b3717cfd
 def _human_files(key: str, *columns: str) -> Callable[[Settings], Any]:
     "The hashes of a user's table and of the files that it lists, and the BERT baseline's revision."
 
