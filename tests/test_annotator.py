@@ -52,3 +52,11 @@ def test_a_local_reply_does_not_depend_on_its_batch(tmp_path):
 def test_half_replies_are_rejected(reply):
     with pytest.raises(ValueError):
         parse_description(reply)
+
+
+def test_an_endpoint_is_asked_for_the_opening_words(server, tmp_path):
+    server.replies = ["Name: Metals"]
+    annotator = annotator_for(load_settings("smoke", server.overrides), Store({}, tmp_path))
+    assert annotator.ask(["Name it."], str, "Name:") == annotator.ask(["Name it."], str) == ["Name: Metals"]
+    first, second = (body["messages"][0]["content"] for _, body in server.requests)
+    assert first.endswith('must begin with "Name:".') and second == "Name it."

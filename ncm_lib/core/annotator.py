@@ -17,7 +17,7 @@ from .settings import NcmError, Settings
 from .sources import model_revision
 from .store import Artefact, Store, digest, progress
 
-# %% ../../nbs/0_core/07_annotator.ipynb #1f7c058a
+# %% ../../nbs/0_core/07_annotator.ipynb #cfc2c0cc
 Generate = Callable[[Sequence[str], Sequence[int], str], list[str]]
 
 
@@ -43,8 +43,9 @@ def _endpoint(settings: Settings) -> Generate:
             ) from error
 
     def generate(prompts: Sequence[str], seeds: Sequence[int], opening: str) -> list[str]:
+        request = f'\n\nUse exactly that format. Your reply must begin with "{opening}".' * bool(opening)
         with ThreadPoolExecutor(4) as pool:
-            return list(pool.map(one, prompts, seeds))
+            return list(pool.map(one, [prompt + request for prompt in prompts], seeds))
 
     return generate
 
