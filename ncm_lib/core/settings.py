@@ -97,7 +97,7 @@ class _ModelSettings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_
     peak_cap: PositiveFloat
     raw_items: PositiveInt
 
-# %% ../../nbs/0_core/00_settings.ipynb #9a1ebde9
+# %% ../../nbs/0_core/00_settings.ipynb #8b725c98
 PATHOLOGIES = ("hallucination", "bias", "refusal", "sycophancy")
 BUILT_IN_SETS = {
     "hallucination": ["capitals", "books"],
@@ -113,6 +113,12 @@ PUBLIC_SETS = {
 }
 
 
+def named_counts(entries: Iterable[str]) -> list[tuple[str, int | None]]:
+    "Entries written as name or name:count."
+    parts = [entry.rpartition(":") for entry in entries]
+    return [(name, int(n)) if name and n.isdecimal() else (name + colon + n, None) for name, colon, n in parts]
+
+# %% ../../nbs/0_core/00_settings.ipynb #ba33953f
 class _PathologySettings(_ModelSettings, frozen=True):
     "Failures: steps 8 to 10."
 
@@ -142,8 +148,7 @@ class _PathologySettings(_ModelSettings, frozen=True):
 
     def sets(self, pathology: str) -> list[tuple[str, int | None]]:
         "A pathology's datasets or files, each with the most cases to take from it."
-        parts = [entry.rpartition(":") for entry in getattr(self, f"{pathology}_sets")]
-        return [(name, int(n)) if name and n.isdecimal() else (name + colon + n, None) for name, colon, n in parts]
+        return named_counts(getattr(self, f"{pathology}_sets"))
 
 # %% ../../nbs/0_core/00_settings.ipynb #8a968c12
 class _HumanSettings(_PathologySettings, frozen=True):
@@ -181,8 +186,61 @@ class _HumanSettings(_PathologySettings, frozen=True):
     simulated_people: Annotated[int, Field(ge=10)]
     simulated_trials: Annotated[int, Field(ge=20)]
 
-# %% ../../nbs/0_core/00_settings.ipynb #b6f3cde8
-class Settings(_HumanSettings, frozen=True):
+# %% ../../nbs/0_core/00_settings.ipynb #432a4ccb
+Names = tuple[Name, ...]
+Strengths = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+
+class _SelfSettings(_HumanSettings, frozen=True):
+    "The three studies of self-knowledge."
+
+    bootstrap_draws: Annotated[int, Field(ge=100, le=20000)]
+    random_parcel_sets: PositiveInt
+    tree_tokens: PositiveInt
+    wordings: Annotated[int, Field(ge=1, le=3)]
+    confidence_models: Names
+    size_models: Names
+    post_training: Names
+    choice_trials: Annotated[int, Field(ge=48)]
+    invented_trials: Several
+    end_every_rating: bool
+    withdrawal_trials: Several
+    study_lists: Several
+    interference: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)]
+    open_questions: Annotated[int, Field(ge=8)]
+    retries: PositiveInt
+    introspection_models: Names
+    one_setting_models: Names
+    one_setting_share: Portion
+    every_task: bool
+    injection_strengths: Strengths
+    injection_depths: tuple[Share, ...]
+    sweep_sets: Several
+    injection_sets: Several
+    control_sets: Several
+    carriers: Annotated[int, Field(ge=1, le=5)]
+    report_tokens: PositiveInt
+    tag_instances: Several
+    tag_runs: Several
+    tag_steps: PositiveInt
+    profile_blocks: Several
+    profile_sets: Several
+    code_model: str
+    code_sets: Annotated[Names, Field(min_length=1)]
+    code_samples: PositiveInt
+    code_temperature: PositiveFloat
+    code_tokens: PositiveInt
+    code_rows: PositiveInt
+    code_seconds: PositiveInt
+    code_megabytes: Annotated[int, Field(ge=64)]
+    code_imports: Names
+    mutant_tasks: NonNegativeInt
+    repair_tries: NonNegativeInt
+    min_programs: Annotated[int, Field(ge=5)]
+    lstm_epochs: PositiveInt
+
+# %% ../../nbs/0_core/00_settings.ipynb #458c85c1
+class Settings(_SelfSettings, frozen=True):
     "One run's settings. Build it with `load_settings`."
 
     min_firing_rate: Share
@@ -234,7 +292,7 @@ class Settings(_HumanSettings, frozen=True):
     speed_repeats: PositiveInt
     speed_planted: tuple[Several, Several, Several]
 
-# %% ../../nbs/0_core/00_settings.ipynb #6d01a9c2
+# %% ../../nbs/0_core/00_settings.ipynb #62d1cbe5
 def _check_together(s: Settings) -> Settings:
     rules = [
         (s.sae_active > s.sae_latents, "sae_active cannot exceed sae_latents."),
@@ -243,6 +301,7 @@ def _check_together(s: Settings) -> Settings:
         (s.rater == "annotator" and not s.annotator, "rater=annotator needs an annotator."),
         (s.labeller == "annotator" and not s.annotator, "labeller=annotator needs an annotator."),
         (s.human_annotator and not s.annotator, "human_annotator needs an annotator."),
+        (len(s.post_training) not in (0, 2), "post_training names two models, base then instruct, or none."),
         (bool(s.regions) and not s.recording, "regions describes a recording, and needs one."),
         (s.encoder_stride >= s.encoder_window, "encoder_stride must be less than encoder_window."),
         (bool(s.annotator_url) and not s.annotator, "annotator_url needs annotator, the model's name there."),
@@ -252,9 +311,9 @@ def _check_together(s: Settings) -> Settings:
             raise NcmError(message)
     return s
 
-# %% ../../nbs/0_core/00_settings.ipynb #3b22a569
+# %% ../../nbs/0_core/00_settings.ipynb #48cf0630
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
-_MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model")
+_MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model", "code_model")
 PATH_SETTINGS = (*_MODEL_SETTINGS, "battery", "capability_table", "recording", "regions", "betas")
 BUILT_IN_NAMES = ("", "builtin", "public", "tiny", "hashing")
 

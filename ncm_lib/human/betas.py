@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BETA_PANEL', 'run', 'draw']
 
-# %% ../../nbs/3_human/33a_betas.ipynb #cba79fd7
+# %% ../../nbs/3_human/33a_betas.ipynb #cfe20961
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,12 @@ from scipy.stats import ttest_rel
 
 from ..atlas.atlas import Atlas
 from ..core.models import model_for
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.stats import Estimate, mean_interval, result_table, row, verdict
 from ..core.store import Artefact, Store, progress, stage
 from .encoding import cross_validate, dense, feature_spaces, standardised
-from .panels import Panel, page
 from .reading import BertReader, TextReader
 from .studies import Scanned, read_betas, simulated_plays
 from .transcripts import transcript_text, trial_places, two_step_transcript

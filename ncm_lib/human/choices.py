@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOMENTS', 'CHOICE_PANEL', 'people_to_read', 'run', 'draw']
 
-# %% ../../nbs/3_human/31f_choices.ipynb #a4e05326
+# %% ../../nbs/3_human/31f_choices.ipynb #b2ff019a
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +14,13 @@ from matplotlib.figure import Figure
 
 from ..atlas.atlas import Atlas
 from ..core.models import model_for
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.stats import mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 from .fitting import choice_losses, early_trials, forecast
 from .mechanisms import PUBLISHED
-from .panels import Panel, page
 from .reading import TextReader
 from .studies import studies
 from .transcripts import read_choices, trial_places, two_step_transcript

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'cortex_panels', 'draw']
 
-# %% ../../nbs/3_human/30_cortex.ipynb #581b0acb
+# %% ../../nbs/3_human/30_cortex.ipynb #9c6c17a0
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from scipy.signal import lfilter
 
 from ..atlas.atlas import Atlas
 from ..core.models import model_for
+from ..core.panels import Panel, page
 from ..core.plots import Tables, heatmap, panels
 from ..core.probes import from_draws, group_weights
 from ..core.settings import Settings
@@ -31,7 +32,6 @@ from ncm_lib.human.encoding import (
     feature_spaces,
     standardised,
 )
-from .panels import Panel, page
 from .reading import BertReader, TextReader, story_text
 from .recordings import Recording, Story, alice, noise_ceiling, read_recording
 

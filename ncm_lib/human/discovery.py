@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GUIDANCE', 'DISCOVERY_PANELS', 'run', 'draw']
 
-# %% ../../nbs/3_human/32_discovery.ipynb #24630dca
+# %% ../../nbs/3_human/32_discovery.ipynb #e362cf05
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from ..atlas.atlas import Atlas
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
+from ..core.panels import Panel, page
 from ..core.plots import Tables, curve, panels
 from ..core.settings import Settings
 from ..core.stats import mean_interval, proportion, result_table, row
@@ -24,7 +25,6 @@ from ..core.store import Artefact, Store, digest, progress, stage
 from .agents import Agents
 from .fitting import forecast
 from .mechanisms import PUBLISHED, Composition
-from .panels import Panel, page
 from .search import Step, appeals, random_proposer, search
 from .studies import PLANTED, studies
 from .transcripts import two_step_transcript

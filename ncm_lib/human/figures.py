@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/3_human/34_figures.ipynb #63b6e567
+# %% ../../nbs/3_human/34_figures.ipynb #d734fe69
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.store import Artefact, Store, stage
@@ -16,7 +17,6 @@ from .betas import BETA_PANEL
 from .choices import CHOICE_PANEL
 from .cortex import cortex_panels
 from .discovery import DISCOVERY_PANELS
-from .panels import Panel, page
 from .paradigms import PARADIGM_PANELS
 from .profiles import PROFILE_PANELS
 from .two_step import TWO_STEP_PANELS

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARADIGM_PANELS', 'discounting_losses', 'fit_discounting', 'intertemporal_offers', 'run', 'draw']
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #5f0fcc51
+# %% ../../nbs/3_human/33_paradigms.ipynb #1123fe8d
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -22,6 +22,7 @@ from scipy.stats import entropy
 
 from ..atlas.atlas import Atlas
 from ..core.models import model_for
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.probes import from_draws
 from ..core.settings import Settings
@@ -30,7 +31,6 @@ from ..core.store import Artefact, Store, progress, stage
 from .choices import people_to_read
 from .encoding import cross_validate, standardised
 from .files import public_files
-from .panels import Panel, page
 from .reading import TextReader
 from .studies import studies
 from ncm_lib.human.transcripts import (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROFILE_PANELS', 'function_profiles', 'rsa', 'judged_coverage', 'run', 'draw']
 
-# %% ../../nbs/3_human/30f_profiles.ipynb #e4b3cfdc
+# %% ../../nbs/3_human/30f_profiles.ipynb #23bae245
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from ..atlas.atlas import Atlas
 from ..core.annotator import Annotator, annotator_for
 from ..core.embeddings import load_embedder
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.settings import Settings, check_name
 from ncm_lib.core.stats import (
@@ -32,7 +33,6 @@ from ncm_lib.core.stats import (
 )
 from ..core.store import Artefact, Store, stage
 from .files import public_files
-from .panels import Panel, page
 
 # %% ../../nbs/3_human/30f_profiles.ipynb #ceb028d8
 def _prose(reply: str) -> str:

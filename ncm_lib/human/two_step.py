@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TWO_STEP_PANELS', 'gain_row', 'run', 'draw']
 
-# %% ../../nbs/3_human/31_two_step.ipynb #86711c2f
+# %% ../../nbs/3_human/31_two_step.ipynb #51ed4fff
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.stats import Estimate, bootstrap, mean_interval, result_table, row, verdict
@@ -20,7 +21,6 @@ from ..core.store import Artefact, Store, progress, stage
 from .fitting import choice_losses, fit, forecast
 from .learner import STAYS, stay_probabilities
 from .mechanisms import PUBLISHED
-from .panels import Panel, page
 from .studies import PLANTED, planted_parameters, simulated_plays, studies
 
 # %% ../../nbs/3_human/31_two_step.ipynb #b7fc2290

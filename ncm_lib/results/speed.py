@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #fe1096e3
+# %% ../../nbs/5_results/53_speed.ipynb #d24b222a
 import copy
 import functools
 import json
@@ -32,14 +32,14 @@ from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import extract, write_shards
 from ..atlas.parcels import cluster_latents, planted_latents
 from ..core.hooks import length_batches
-from ..core.models import LanguageModel, load_model
+from ..core.models import LanguageModel, load_model, weight_sample
 from ..core.plots import Tables, dots, panels
 from ..core.recording import Recorder, encode_items
 from ..core.settings import Settings
 from ..core.spans import Encoded
 from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
-from ..pathology.monitor import Detector, atlas_hash, weight_sample
+from ..pathology.monitor import Detector, atlas_hash
 from ..pathology.parcel_probe import ParcelProbe
 
 # %% ../../nbs/5_results/53_speed.ipynb #172918f5

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STAGES']
 
-# %% ../../nbs/6_run/60_stages.ipynb #4be6dd9e
+# %% ../../nbs/6_run/60_stages.ipynb #cbc28928
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ncm_lib.core.settings import (
     NcmError,
     Settings,
     check_name,
+    named_counts,
     project_folder,
 )
 from ..core.sources import local_identity, model_revision
@@ -92,7 +93,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 _ENCODING = "reading_context text_encoder encoder_window encoder_stride ridge_alphas human_data"
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #9e869426
+# %% ../../nbs/6_run/60_stages.ipynb #fec1dc4a
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -130,6 +131,12 @@ STAGES = {
     "specificity": _declare(
         "1_atlas/17a_specificity", 1, "capability_map", "ablated_parcels specificity_items", share=0.1),
     "atlas": _declare("1_atlas/18_atlas", 2, "capability_map connectome", ""),
+}
+# fmt: on
+
+# %% ../../nbs/6_run/60_stages.ipynb #c4de2151
+# fmt: off
+STAGES |= {
     "elicitation": _declare(
         "2_pathology/20_elicitation", 1, "saes",
         """hallucination_sets bias_sets refusal_sets sycophancy_sets reply_tokens generation_rows labeller
@@ -168,6 +175,33 @@ STAGES = {
         "3_human/33a_betas", 1, "atlas", f"{_ENCODING} betas show_markers simulated_trials", "himalaya",
         identity=_human_files("betas", "betas"), share=0.03),
     "human_figures": _declare("3_human/34_figures", 1, "profiles discovery paradigms betas", "", share=0.01),
+}
+# fmt: on
+
+# %% ../../nbs/6_run/60_stages.ipynb #ad1660d1
+def _models(*keys: str) -> Callable[[Settings], Any]:
+    return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
+
+
+def _code(s: Settings) -> Any:
+    names = [name for name, _ in named_counts(s.code_sets)]
+    files = [_file(n) if Path(n).suffix else check_name(n, ["builtin", "mbpp", "humaneval"], "code set") for n in names]
+    return [files, _file(str(project_folder() / "nbs" / "data" / "code_tasks.toml")), model_revision(s.code_model)]
+
+
+_ANALYSIS = "bootstrap_draws random_parcel_sets folds"
+# fmt: off
+STAGES |= {
+    "confidence": _declare(
+        "4_self_knowledge/40d_confidence", 1, "saes",
+        """wordings confidence_models size_models post_training choice_trials invented_trials end_every_rating
+        withdrawal_trials""", identity=_models("confidence_models", "size_models", "post_training"), share=0.1),
+}
+# fmt: on
+
+# %% ../../nbs/6_run/60_stages.ipynb #b3951b3b
+# fmt: off
+STAGES |= {
     "speed": _declare(
         "5_results/53_speed", 2, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
