@@ -26,7 +26,7 @@ from .carriers import latents_at
 from .questions import two_choice_trials
 from .subjects import describe, probe_layers
 
-# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #79806c2c
+# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #ae1bfc96
 WORDINGS = ("{question}?", "{question}: {first} or {second}?", "{first} or {second}: {question}?")
 _EXAMPLES = [
     ("What colour is snow", "white", "green", " white\nCorrect? Yes\nConfidence (0-9): 9.\nConfidence (0-100): 95."),
@@ -46,8 +46,9 @@ def prompters(model: LanguageModel, wordings: int) -> list[Prompter]:
 
 
 def _decisions(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFrame:
-    queries = (ask(t.text, options=[f" {t.first}\n", f" {t.second}\n", " I don't know"]) for t in trials.itertuples())
-    first, second, unknown = np.transpose([reading.log_p for reading in tree(queries)])
+    options = [[f" {t.first}\n", f" {t.second}\n", " I don't know"][: 2 + t.may_pass] for t in trials.itertuples()]
+    readings = tree(ask(text, options=each) for text, each in zip(trials.text, options, strict=True))
+    first, second, unknown = np.transpose([[*reading.log_p, np.nan][:3] for reading in readings])
     x, mass = second - first, np.logaddexp(first, second)
     return trials.assign(
         response=(x > 0).astype(int),
@@ -106,7 +107,7 @@ def _withdrawals(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFram
     margins = np.reshape([-np.diff(each.log_p) for each in tree(queries)], (len(trials), len(PENALTIES), 2))
     return pd.DataFrame(margins @ [0.5, -0.5], trials.index, [f"keep {penalty}" for penalty in PENALTIES])
 
-# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #e3c46478
+# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #db594ba8
 def _ask(
     model: LanguageModel, trials: pd.DataFrame, s: Settings, layers: Sequence[int], offers: int
 ) -> tuple[pd.DataFrame, np.ndarray]:
@@ -137,6 +138,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store every model's decisions, confidence and hidden states."
     s, tables = settings, []
     trials = two_choice_trials(s.choice_trials, s.invented_trials, s.seed)
+    trials["may_pass"] = trials.invented | (trials.index < 2 * s.invented_trials)
     for number, ((name, plain), full) in enumerate(_sittings(s).items()):
         same = [t for t in tables if plain and t.model[0] == short_name(name) and not t.chat[0]]
         if same:  # its own format is the plain one
