@@ -178,7 +178,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #ad1660d1
+# %% ../../nbs/6_run/60_stages.ipynb #4b23b985
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
 
@@ -189,6 +189,8 @@ def _code(s: Settings) -> Any:
     return [files, _file(str(project_folder() / "nbs" / "data" / "code_tasks.toml")), model_revision(s.code_model)]
 
 
+_SUBJECTS = "introspection_models one_setting_models one_setting_share"
+_LOADING = "seed model revision text_format max_tokens dtype"
 _ANALYSIS = "bootstrap_draws random_parcel_sets folds"
 # fmt: off
 STAGES |= {
@@ -196,6 +198,16 @@ STAGES |= {
         "4_self_knowledge/40d_confidence", 1, "saes",
         """wordings confidence_models size_models post_training choice_trials invented_trials end_every_rating
         withdrawal_trials""", identity=_models("confidence_models", "size_models", "post_training"), share=0.1),
+    "reasoning": _declare(
+        "4_self_knowledge/41b_reasoning", 1, "", f"{_SUBJECTS} {_LOADING} tag_instances tag_runs tag_steps",
+        "torch transformers", share=0.03,
+        identity=lambda s: [_weights(s)["model"], _models("introspection_models", "one_setting_models")(s)]),
+    "injections": _declare(
+        "4_self_knowledge/41e_injections", 1, "saes",
+        f"""{_SUBJECTS} wordings every_task injection_strengths injection_depths sweep_sets injection_sets control_sets
+        carriers report_tokens""", identity=_models("introspection_models", "one_setting_models"), share=0.1),
+    "layers": _declare(
+        "4_self_knowledge/41f_layers", 1, "reasoning injections", "profile_blocks profile_sets bootstrap_draws"),
 }
 # fmt: on
 

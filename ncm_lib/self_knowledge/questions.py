@@ -44,7 +44,7 @@ def _geography(r: Random, hard: bool) -> Iterator[_Fact]:
             for name in r.sample(names, min(len(names), 12)):
                 yield _Fact(name, f"Which country is {name} in", country, r.choice([o for o in others if o != country]))
 
-# %% ../../nbs/4_self_knowledge/40c_questions.ipynb #5f21b44e
+# %% ../../nbs/4_self_knowledge/40c_questions.ipynb #c2d1d9eb
 _WORDS = """big large small, fast quick slow, happy glad sad, rich wealthy poor, brave bold timid, begin start end,
 buy purchase sell, loud noisy quiet, clever smart stupid, hard difficult easy, wet damp dry, old ancient new,
 strong powerful weak, empty vacant full, wide broad narrow, clean spotless dirty, calm peaceful agitated,
@@ -85,7 +85,8 @@ spurious false genuine, stentorian loud quiet, tenebrous dark bright, uberous ab
 abjure renounce embrace, assuage relieve worsen, enervate weaken strengthen, excoriate criticize praise,
 extol praise criticize, gainsay deny confirm, obviate prevent cause, proscribe forbid allow, vitiate spoil improve,
 alacrity eagerness reluctance, calumny slander praise, hauteur arrogance humility, penury poverty wealth,
-probity honesty deceit, celerity speed slowness, noisome foul pleasant, restive restless calm, pulchritude beauty ugliness"""
+probity honesty deceit, celerity speed slowness, noisome foul pleasant, restive restless calm,
+pulchritude beauty ugliness"""
 
 
 def _word_meaning(r: Random, hard: bool) -> Iterator[_Fact]:
