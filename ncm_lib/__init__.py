@@ -5,23 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/6_run/63_package.ipynb #71c2d673
+# %% ../nbs/6_run/63_package.ipynb #228bb0a2
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ncm_lib.atlas.atlas import Atlas as Atlas
     from ncm_lib.pathology.monitor import Detector as Detector
+    from ncm_lib.self_knowledge.sidecar import Sidecar as Sidecar
 
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Atlas":
-        from ncm_lib.atlas.atlas import Atlas
-
-        return Atlas
-    if name == "Detector":
-        from ncm_lib.pathology.monitor import Detector
-
-        return Detector
+    homes = {"Atlas": "atlas.atlas", "Detector": "pathology.monitor", "Sidecar": "self_knowledge.sidecar"}
+    if name in homes:
+        return getattr(importlib.import_module(f"ncm_lib.{homes[name]}"), name)
     raise AttributeError(f"module 'ncm_lib' has no attribute '{name}'")

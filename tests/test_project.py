@@ -49,7 +49,7 @@ def test_a_lesson_runs_and_its_own_checks_hold(path):
 
 
 def test_imports_point_one_way():
-    rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "results": 3, "run": 4}
+    rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "self_knowledge": 2, "results": 3, "run": 4}
     for path, text in sources(ROOT / "ncm_lib").items():
         if (own := path.parts[0]) in rank:
             imported = set(re.findall(r"from (?:ncm_lib\.|\.\.)(\w+)\.", text)) - {own}

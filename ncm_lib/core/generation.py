@@ -71,7 +71,7 @@ class _Rows:
         self.cache = output.past_key_values
         return output, last
 
-# %% ../../nbs/0_core/04b_generation.ipynb #89a96cf0
+# %% ../../nbs/0_core/04b_generation.ipynb #1996fc30
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -82,13 +82,14 @@ class Generator:
     everywhere: bool = False
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
+    samples: int = 1  # replies to each prompt, if there are no shifts
 
     @torch.no_grad()
     def __call__(
         self, prompts: Sequence[list[int]], max_tokens: int, shifts: Tensor | None = None
     ) -> list[list[Reply]]:
         "Prompts x variants. With `shifts` (prompts x variants x layers x width), no streams are recorded."
-        variants, early = 1 if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
+        variants, early = self.samples if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
         prefix = Prefix(self.model, [] if early else os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
         order, size = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), max(1, self.batch_rows // variants)
         replies: dict[int, list[Reply]] = {}
@@ -102,7 +103,7 @@ class Generator:
             )
             rows.shifts = added if early else None
             rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in read])
-            if not early and shifts is not None:
+            if not early and (shifts is not None or variants > 1):
                 rows.keep(each)
                 rows.shifts = added
             done = self._continue(rows, [prompts[batch[i]][-1] for i in each], max_tokens, rng)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #d24b222a
+# %% ../../nbs/5_results/53_speed.ipynb #fda2ccfe
 import copy
 import functools
 import json
@@ -41,6 +41,7 @@ from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 from ..pathology.monitor import Detector, atlas_hash
 from ..pathology.parcel_probe import ParcelProbe
+from ..self_knowledge.sidecar import Sidecar, write_code
 
 # %% ../../nbs/5_results/53_speed.ipynb #172918f5
 def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
@@ -181,6 +182,21 @@ def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     assert tokens["plain"] == tokens["monitored"]
     return [row("monitor", "time_over_generation", mean_interval(seconds.monitored / seconds.plain))]
 
+# %% ../../nbs/5_results/53_speed.ipynb #d2fe7dd0
+def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
+    model, rng = load_model(s.speed_model, device=s.device), np.random.default_rng(0)
+    sidecar = Sidecar(
+        {"layer": len(model.blocks) // 2}, {k: rng.normal(size=model.width + 1) for k in ("program", "line")}, model
+    )
+    task, options = ("Write a Python function that sorts a list by insertion.", "", 32), {"min_new_tokens": 32}
+    contenders = {
+        "plain": lambda: write_code(model, *task, **options),
+        "sidecar": lambda: sidecar.generate(*task, **options),
+    }
+    sidecar.generate(*task, **options)  # warm up
+    seconds = pd.concat(_race(dict(list(contenders.items())[::order]), 4 * s.speed_repeats)[0] for order in (1, -1))
+    return [row("sidecar", "time_over_plain_code", mean_interval(seconds.sidecar / seconds.plain))]
+
 # %% ../../nbs/5_results/53_speed.ipynb #10c3f20f
 def _measure(folder: str) -> None:
     "In a new process: extract the items in `folder`, and print the seconds and peak bytes."
@@ -211,13 +227,14 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #4cf5a922
+# %% ../../nbs/5_results/53_speed.ipynb #85593e0d
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
     "speedup_over_kmeans": ">= 3",
     "ari": ">= 0.97",
     "time_over_generation": "<= 1.1",
+    "time_over_plain_code": "<= 1.03",
     "time_at_ten_times": "<= 11",
     "memory_at_ten_times": "<= 1.2",
 }
@@ -227,8 +244,8 @@ _TARGETS = {
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time extraction and clustering against their baselines."
     items = store.load("capabilities", settings).read("items.parquet").head(settings.speed_items)
-    rows = _extraction_rows(items, settings) + _monitor_rows(items, settings) + _scaling_rows(items, settings)
-    rows += _clustering_rows(settings)
+    rows = _extraction_rows(items, settings) + _monitor_rows(items, settings) + _sidecar_rows(settings)
+    rows += _scaling_rows(items, settings) + _clustering_rows(settings)
     for each in rows:
         each["target"] = target = _TARGETS.get(each["metric"], "") if each["method"] != "extraction_unshared" else ""
         each["met"] = (
@@ -245,7 +262,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     figure, axes = panels(
         table,
         2,
-        (10, 2.6),
+        (10, 2.9),
         f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} repeats. "
         "Black marks: targets.",
     )

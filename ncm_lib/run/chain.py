@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['select', 'check_pairs', 'check_run', 'run_notebooks', 'run_drivers']
 
-# %% ../../nbs/6_run/61_chain.ipynb #1bcaae42
+# %% ../../nbs/6_run/61_chain.ipynb #e91b9208
+import contextlib
 import importlib
 import json
 import logging
@@ -15,8 +16,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..core.datasets import read_pairs
-from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, project_folder
+from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, named_counts, project_folder
 from ..core.store import Artefact, atomic, digest, locked
 from ..pathology.cases import file_cases
 from .job import Job
@@ -34,7 +37,7 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     asked = [stage for name in names for stage in meaning[check_name(name, meaning, "stage")]]
     return job.store.needed(asked or [name for name, stage in STAGES.items() if not stage.on_request])
 
-# %% ../../nbs/6_run/61_chain.ipynb #3a13e8f4
+# %% ../../nbs/6_run/61_chain.ipynb #331ca192
 def check_pairs(settings: Settings) -> None:
     "Refuse a user's file that cannot be read, or is too short for k."
     if settings.battery not in ("builtin", "public"):
@@ -65,12 +68,15 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
     for pathology in PATHOLOGIES if "elicitation" in stages else []:
         for name in (name for name, _ in job.settings.sets(pathology) if Path(name).suffix):
             file_cases(name, pathology)
+    if "programs" in stages:
+        for name in (name for name, _ in named_counts(job.settings.code_sets) if Path(name).suffix):
+            importlib.import_module("ncm_lib.self_knowledge.code_tasks").read_tasks(name)
     for name in stages:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #43ac6d61
-# Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds a stage.
+# %% ../../nbs/6_run/61_chain.ipynb #527cac9d
+# Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds.
 _LAUNCH = (
     "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
     "runpy.run_module('ipykernel_launcher', run_name='__main__')"
@@ -97,7 +103,35 @@ def _notebook(name: str) -> Path:
     return project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb"
 
 
-def _execute(name: str, job: Job, overrides: dict[str, Any]) -> None:
+class Kernel:
+    "One kernel for many notebooks, because importing torch takes longer than most of them do."
+
+    def __init__(self) -> None:
+        self.manager: Any = None
+
+    def emptied(self) -> Any:
+        "A manager whose kernel holds no variables. One that holds on to much memory is replaced."
+        import nbformat
+        from nbclient import NotebookClient
+
+        if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > 1.5 * 2**30:
+            self.close()
+        self.manager = self.manager or own_kernel()()
+        reset = nbformat.v4.new_code_cell("%reset -f\n%reset -f in\n__import__('gc').collect();")
+        (client := NotebookClient(nbformat.v4.new_notebook(cells=[reset]), km=self.manager)).execute()
+        if client.kc:
+            client.kc.stop_channels()
+        return self.manager
+
+    def close(self) -> None:
+        from jupyter_core.utils import run_sync
+
+        if self.manager and self.manager.has_kernel:
+            run_sync(self.manager.shutdown_kernel)(now=True)
+        self.manager = None
+
+# %% ../../nbs/6_run/61_chain.ipynb #47f206d9
+def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
@@ -106,7 +140,7 @@ def _execute(name: str, job: Job, overrides: dict[str, Any]) -> None:
     executed, cause = job.runs / _notebook(name).name, None
     with atomic(executed) as draft:
         try:
-            options = {"kernel_manager_class": own_kernel(), "progress_bar": False, "stderr_file": sys.stderr}
+            options = {"km": kernel.emptied(), "progress_bar": False, "stderr_file": sys.stderr}
             papermill.execute_notebook(
                 _notebook(name), draft, parameters, request_save_on_cell_execute=False, **options
             )
@@ -169,7 +203,7 @@ def _in_turn(names: Sequence[str], job: Job, skip: Callable[[str], bool], work: 
         planned += cost[name]
         print(f"{label}: done in {_duration(time.monotonic() - began)}", flush=True)
 
-# %% ../../nbs/6_run/61_chain.ipynb #42e6b515
+# %% ../../nbs/6_run/61_chain.ipynb #31c3a777
 def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> None:
     "Execute the notebooks of these stages or parts."
     stages = check_run(names, job)
@@ -177,10 +211,10 @@ def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> 
 
     def work(name: str) -> None:
         (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
-        _execute(name, job, overrides)
+        _execute(name, job, overrides, kernel)
         Artefact(job.runs).write(f".done/{name}.json", stamps[name])
 
-    with locked(job.runs / ".lock"):
+    with locked(job.runs / ".lock"), contextlib.closing(Kernel()) as kernel:
         _in_turn(stages, job, lambda name: _up_to_date(name, job), work)
 
 

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #d82c0936
+# %% ../../nbs/6_run/64_outputs.ipynb #448454c0
 import base64
+import contextlib
 import copy
 import io
 from pathlib import Path
 from typing import Any
 
 import nbformat
-from jupyter_core.utils import run_sync
 from nbclient import NotebookClient
 from PIL import Image
 
 from ..core.settings import NcmError, project_folder
-from .chain import own_kernel
+from .chain import Kernel
 from .job import open_job
 from .stages import STAGES
 
@@ -40,7 +40,7 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = _small(data["image/png"])
 
-# %% ../../nbs/6_run/64_outputs.ipynb #7321c2ba
+# %% ../../nbs/6_run/64_outputs.ipynb #66e8b940
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
@@ -49,18 +49,12 @@ def lessons() -> list[Path]:
 
 
 def _execute_lessons(folder: Path) -> None:
-    "They share one kernel, because importing torch takes longer than most of them do."
-    kernel = own_kernel()()
-    try:
+    with contextlib.closing(Kernel()) as kernel:
         for path in lessons():
-            notebook = nbformat.read(path, 4)
-            notebook.cells.insert(0, nbformat.v4.new_code_cell("%reset -f"))
-            (client := NotebookClient(notebook, km=kernel)).execute()
+            (client := NotebookClient(notebook := nbformat.read(path, 4), km=kernel.emptied())).execute()
             if client.kc:
                 client.kc.stop_channels()
             nbformat.write(notebook, folder / path.name)
-    finally:
-        run_sync(kernel.shutdown_kernel)()
 
 
 def refresh() -> None:

@@ -178,9 +178,13 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #4b23b985
+# %% ../../nbs/6_run/60_stages.ipynb #dd7fc450
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
+
+
+def _with_main(*keys: str) -> Callable[[Settings], Any]:
+    return lambda s: [_weights(s)["model"], _models(*keys)(s)]
 
 
 def _code(s: Settings) -> Any:
@@ -198,24 +202,39 @@ STAGES |= {
         "4_self_knowledge/40d_confidence", 1, "saes",
         """wordings confidence_models size_models post_training choice_trials invented_trials end_every_rating
         withdrawal_trials""", identity=_models("confidence_models", "size_models", "post_training"), share=0.1),
+    "learning": _declare(
+        "4_self_knowledge/40e_learning", 1, "",
+        f"{_LOADING} confidence_models study_lists interference bootstrap_draws", "torch transformers", identity=_with_main("confidence_models")),
+    "retries": _declare(
+        "4_self_knowledge/40f_retries", 1, "", f"{_LOADING} open_questions retries bootstrap_draws",
+        "torch transformers", identity=_with_main()),
+    "metacognition": _declare("4_self_knowledge/40_metacognition", 1, "atlas confidence learning retries", _ANALYSIS),
     "reasoning": _declare(
         "4_self_knowledge/41b_reasoning", 1, "", f"{_SUBJECTS} {_LOADING} tag_instances tag_runs tag_steps",
         "torch transformers", share=0.03,
-        identity=lambda s: [_weights(s)["model"], _models("introspection_models", "one_setting_models")(s)]),
+        identity=_with_main("introspection_models", "one_setting_models")),
     "injections": _declare(
         "4_self_knowledge/41e_injections", 1, "saes",
         f"""{_SUBJECTS} wordings every_task injection_strengths injection_depths sweep_sets injection_sets control_sets
         carriers report_tokens""", identity=_models("introspection_models", "one_setting_models"), share=0.1),
     "layers": _declare(
         "4_self_knowledge/41f_layers", 1, "reasoning injections", "profile_blocks profile_sets bootstrap_draws"),
+    "introspection": _declare("4_self_knowledge/41_introspection", 1, "atlas layers", _ANALYSIS),
+    "programs": _declare(
+        "4_self_knowledge/42e_programs", 1, "saes",
+        """code_model code_sets code_samples code_temperature code_tokens code_rows code_seconds code_megabytes
+        code_imports mutant_tasks repair_tries""", identity=_code, share=0.15),
+    "code_probes": _declare(
+        "4_self_knowledge/42_code_probes", 1, "atlas programs", f"{_ANALYSIS} min_programs lstm_epochs", share=0.03),
+    "sidecar": _declare("4_self_knowledge/42i_sidecar", 1, "programs", "folds min_programs"),
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #b3951b3b
+# %% ../../nbs/6_run/60_stages.ipynb #cd1db60b
 # fmt: off
 STAGES |= {
     "speed": _declare(
-        "5_results/53_speed", 2, "capabilities",
+        "5_results/53_speed", 3, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
         shard_items device max_tokens""", "torch transformers transformer-lens sae-lens scikit-learn",
         identity=lambda s: model_revision(s.speed_model), share=0.2, on_request=True),
