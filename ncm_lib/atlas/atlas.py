@@ -107,9 +107,10 @@ def affiliations(x: sp.csr_array, scores: np.ndarray) -> np.ndarray:
     covariance = x.T @ (centred / np.linalg.norm(centred, axis=0).clip(1e-12))
     return np.where(covariance.max(1) > 0, covariance.argmax(1), -1)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #e2e494c4
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f75cc2df
 def _model(info: dict[str, Any]) -> "LanguageModel":
-    from ncm_lib.core.models import load_model, pick_device
+    from ncm_lib.core.devices import pick_device
+    from ncm_lib.core.models import load_model
 
     s, revision = info["settings"], info["revision"]
     if Path(s["model"]).is_dir() and model_revision(s["model"]) != revision:
@@ -127,7 +128,7 @@ def _encode(model: "LanguageModel", question: str, answer: str) -> Any:
         warnings.warn(f"The pair was shortened to {len(item.ids)} tokens.", stacklevel=3)
     return item
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #73a658a6
+# %% ../../nbs/1_atlas/18_atlas.ipynb #274f7ada
 class _Instrument:
     "What an atlas does with its model. The model and SAEs are loaded on first use."
 
@@ -144,7 +145,7 @@ class _Instrument:
     @cached_property
     def saes(self) -> "list[Dictionary]":
         from ncm_lib.atlas.dictionaries import load_dictionaries
-        from ncm_lib.core.models import pick_device
+        from ncm_lib.core.devices import pick_device
 
         s = self.info["settings"]
         return load_dictionaries(s["sae_release"] or str(self.sae_folder), s["sae_ids"], pick_device())

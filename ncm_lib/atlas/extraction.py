@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['sparse_latents', 'token_latents', 'averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #3ea10354
+# %% ../../nbs/1_atlas/12_extraction.ipynb #67b3dbd5
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,26 +17,37 @@ import torch
 from matplotlib.figure import Figure
 
 from .dictionaries import Dictionary, latent_layers, stored_dictionaries
+from ..core.devices import halving
 from ..core.models import model_for
 from ..core.plots import Tables
 from ..core.recording import Batch, Recorder, encode_items, recorder_for, shards
 from ..core.settings import NcmError, Settings
 from ..core.spans import Encoded
 from ..core.stats import Estimate, result_table, row
-from ..core.store import Artefact, Store, progress, stage
+from ..core.store import Artefact, Store, stage
+from ..core.workers import Spread, in_turn, spread_for
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #8a3aa584
+# %% ../../nbs/1_atlas/12_extraction.ipynb #ffb7bc68
 def _sparse(latents: torch.Tensor) -> sp.csr_array:
     rows, columns = latents.nonzero(as_tuple=True)
     where = (rows.int().cpu().numpy(), columns.int().cpu().numpy())
     return sp.csr_array((latents[rows, columns].float().cpu().numpy(), where), shape=tuple(latents.shape))
 
 
+def _encoded(dictionary: Dictionary, stream: Any) -> sp.csr_array:
+    parts = list(halving(lambda some: _sparse(dictionary.encode(some)), stream))  # type: ignore[arg-type]
+    return (
+        parts[0]
+        if len(parts) == 1
+        else sp.vstack([sp.csr_array((0, dictionary.size), dtype="f4"), *parts], format="csr")
+    )
+
+
 def sparse_latents(streams: Sequence[torch.Tensor], dictionaries: Sequence[Dictionary]) -> sp.csr_array:
     "Tokens x all latents, from each SAE's tokens x width."
     if not all(stream.isfinite().all() for stream in streams):
         raise NcmError("The model's activations are not finite. Check its weights, or try dtype=float32.")
-    return sp.hstack([_sparse(d.encode(h)) for d, h in zip(dictionaries, streams, strict=True)], format="csr")
+    return sp.hstack([_encoded(d, h) for d, h in zip(dictionaries, streams, strict=True)], format="csr")
 
 
 def token_latents(batch: Batch, dictionaries: Sequence[Dictionary]) -> sp.csr_array:
@@ -83,35 +94,59 @@ def extract(
     order = table.index.to_numpy()
     return Extracted(table.reset_index(drop=True), sp.vstack(means, format="csr")[order], np.vstack(raws)[order], peaks)
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #9d7328a5
+# %% ../../nbs/1_atlas/12_extraction.ipynb #e214a298
+def _tools(settings: Settings, store: Store) -> tuple[Recorder, Sequence[Dictionary]]:
+    dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
+    return recorder_for(model, [d.layer for d in dictionaries], settings, store), dictionaries
+
+
+def _shard(tools: tuple[Recorder, Sequence[Dictionary]], job: Any) -> tuple[Extracted, list[int]] | None:
+    "A shard's results and its shortened items, or None if no item has an answer."
+    _, shard, peak_items, raw = job
+    if not (encoded := encode_items(tools[0].model, shard)):
+        return None
+    return extract(*tools, encoded, peak_items, raw), [i for i, item in encoded.items() if item.truncated]
+
+
 def write_shards(
-    record: Recorder, dictionaries: Sequence[Dictionary], items: pd.DataFrame, settings: Settings, out: Artefact
+    record: Recorder,
+    dictionaries: Sequence[Dictionary],
+    items: pd.DataFrame,
+    settings: Settings,
+    out: Artefact,
+    spread: Spread = in_turn,
 ) -> None:
     "Extract every shard that `out` does not yet hold."
     peak_items = items[~items.heldout].groupby("dataset").head(settings.peak_items).index.tolist()
-    for number, shard in enumerate(progress(shards(items, settings.shard_items), "extracting")):
-        name = f"shards/{number:06}"
-        if out.has(f"{name}.parquet") or not (encoded := encode_items(record.model, shard)):
+    jobs = [
+        (
+            f"shards/{number:06}",
+            shard,
+            peak_items,
+            not shard.heldout.any() and number * settings.shard_items < settings.raw_items,
+        )
+        for number, shard in enumerate(shards(items, settings.shard_items))
+        if not out.has(f"shards/{number:06}.parquet")
+    ]
+    for (name, shard, *_), result in spread(_shard, (record, dictionaries), jobs, "extracting"):
+        if result is None:
             continue
-        raw = not shard.heldout.any() and number * settings.shard_items < settings.raw_items
-        found = extract(record, dictionaries, encoded, peak_items, raw)
+        found, truncated = result
         out.write(f"{name}.npz", found.x)
         out.write(f"{name}.safetensors", {"peaks": np.minimum(found.peaks, settings.peak_cap), "raw": found.raw})
-        about = shard[["dataset", "heldout"]].assign(
-            truncated=shard.index.isin([i for i, e in encoded.items() if e.truncated])
-        )
+        about = shard[["dataset", "heldout"]].assign(truncated=shard.index.isin(truncated))
         out.write(f"{name}.parquet", found.sentences.join(about, on="item"))  # written last: it marks the shard done
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #c6f145b5
+# %% ../../nbs/1_atlas/12_extraction.ipynb #8acaa017
 @stage("extraction")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the sentence x latent matrix in shards."
-    items, model = store.load("capabilities", settings).read("items.parquet"), model_for(settings)
-    dictionaries = stored_dictionaries(settings, store, str(model.device))
-    record = recorder_for(model, [d.layer for d in dictionaries], settings, store)
-    write_shards(record, dictionaries, items, settings, out)
+    items, (record, dictionaries) = store.load("capabilities", settings).read("items.parquet"), _tools(settings, store)
+    write_shards(record, dictionaries, items, settings, out, spread_for(_tools, settings, store))
     layers = np.array([d.layer for d in dictionaries])
-    out.write("columns.safetensors", {"layers": latent_layers(dictionaries), "raw_layers": layers.repeat(model.width)})
+    out.write(
+        "columns.safetensors", {"layers": latent_layers(dictionaries), "raw_layers": layers.repeat(record.model.width)}
+    )
     out.write("tables/extraction.parquet", _coverage(out, len(items), settings))
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gap', 'rate_by_embedding', 'rate_by_annotator', 'joint_score', 'run', 'stored_parcels', 'draw']
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #01df52f3
+# %% ../../nbs/1_atlas/14_granularity.ipynb #60c450dc
 import re
 from collections.abc import Sequence
 
@@ -16,20 +16,27 @@ from matplotlib.figure import Figure
 from .keywords import Evidence, Parcellation, stored_corpus
 from .parcels import cluster_latents
 from ..core.annotator import Annotator, annotator_for
+from ..core.devices import accelerator
 from ..core.embeddings import Embed, load_embedder
 from ..core.plots import Tables, clip, curve, panels
 from ..core.settings import NcmError, Settings
 from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #a9166a93
+# %% ../../nbs/1_atlas/14_granularity.ipynb #6f9b38c6
 def gap(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings) -> Estimate:
     "The gap statistic, over `gap_draws` shuffles and clustering seeds."
     rng, gaps = np.random.default_rng(settings.seed), []
     for seed in range(settings.gap_draws):
         null, real = (
             cluster_latents(
-                each, layers, k, layer_weight=settings.layer_weight, seed=seed, iterations=settings.iterations
+                each,
+                layers,
+                k,
+                layer_weight=settings.layer_weight,
+                seed=seed,
+                iterations=settings.iterations,
+                device=accelerator(settings.device),
             ).cost
             for each in (rng.permuted(z, axis=0), z)
         )

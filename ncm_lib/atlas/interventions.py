@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dataset_activation', 'parcel_vectors', 'Editor', 'item_effects', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #d11c606b
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #7aece42d
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ from ..core.settings import Settings
 from ..core.spans import Encoded
 from ..core.stats import mean_interval, result_table, row, spearman
 from ..core.store import Artefact, Store, progress, stage
+from ..core.workers import spread_for
 
 # %% ../../nbs/1_atlas/16a_interventions.ipynb #8060a2fa
 def dataset_activation(x: sp.csr_array, parcels: Parcellation, scaling: str = "dataset") -> np.ndarray:
@@ -139,32 +140,42 @@ def _check_rows(trials: pd.DataFrame) -> list[dict[str, Any]]:
         row(t.method, "effect", t.exact, item=t.item, estimate=t.estimate, length=t.length) for t in trials.itertuples()
     ]
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #c872f248
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #a9c46f95
+def _editor(settings: Settings, store: Store) -> Editor:
+    dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
+    vectors = parcel_vectors(dictionaries, stored_parcels(settings, store), stored_activations(settings, store).peaks())
+    return Editor(model, [d.layer for d in dictionaries], vectors, settings)
+
+
+def _shard(editor: Editor, job: Any) -> np.ndarray:
+    _, items, about = job
+    return np.array([item_effects(editor, item, about["candidates"]) for item in items])
+
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #6045e939
 @stage("interventions")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store each dataset's activation and intervention effects."
-    model, parcels, activations = (
-        model_for(settings),
+    editor, parcels, activations = (
+        _editor(settings, store),
         stored_parcels(settings, store),
         stored_activations(settings, store),
     )
-    dictionaries = stored_dictionaries(settings, store, str(model.device))
-    editor = Editor(
-        model, [d.layer for d in dictionaries], parcel_vectors(dictionaries, parcels, activations.peaks()), settings
-    )
     (sentences, x), items = activations.side(heldout=False), store.load("capabilities", settings).read("items.parquet")
     sample = items.loc[sentences.item.unique()].groupby("dataset").head(settings.intervention_items)
-    encoded = {i: item.cut(settings.scored_tokens) for i, item in encode_items(model, sample).items()}
-    datasets, rows, reliability = sorted(sample.dataset.unique()), [], []
-    for number, dataset in enumerate(progress(datasets, "intervening")):
+    encoded = {i: item.cut(settings.scored_tokens) for i, item in encode_items(editor.model, sample).items()}
+    datasets, jobs, rows, reliability = sorted(sample.dataset.unique()), [], [], []
+    for number, dataset in enumerate(datasets):
         if not out.has(name := f"datasets/{number}.safetensors"):
             activation = dataset_activation(
                 x[np.flatnonzero(sentences.dataset == dataset)], parcels, settings.activation_scaling
             )
             candidates = np.isin(np.arange(parcels.k), np.argsort(-activation, kind="stable")[: settings.candidates])
-            effects = [item_effects(editor, encoded[i], candidates) for i in sample.index[sample.dataset == dataset]]
-            out.write(name, {"activation": activation, "candidates": candidates, "effects": np.array(effects)})
-        shard = out.read(name)
+            own = [encoded[i] for i in sample.index[sample.dataset == dataset]]
+            jobs.append((name, own, {"activation": activation, "candidates": candidates}))
+    for (name, _, about), effects in spread_for(_editor, settings, store)(_shard, editor, jobs, "intervening"):
+        out.write(name, about | {"effects": effects})
+    for number, dataset in enumerate(datasets):
+        shard = out.read(f"datasets/{number}.safetensors")
         up, chosen = shard["effects"][:, 0], np.flatnonzero(shard["candidates"])
         rows += [
             row(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Activations', 'stored_activations', 'selectivity', 'Selection', 'select_latents', 'Spectrum', 'decompose']
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #6c823a16
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #9033ae5f
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,25 +20,26 @@ from sklearn.utils.extmath import randomized_svd, safe_sparse_dot
 from ..core.settings import NcmError, Settings
 from ..core.store import Artefact, Store
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #03d3c045
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #2de5e7b2
 @dataclass
 class Activations:
     "What extraction stored."
 
     source: Artefact
 
+    def _names(self) -> list[str]:
+        return sorted(f"shards/{path.stem}" for path in self.source.folder.glob("shards/[!.]*.parquet"))
+
     def _shards(self, suffix: str) -> Any:
-        names = sorted(path.stem for path in self.source.folder.glob("shards/[!.]*.parquet"))
-        return (self.source.read(f"shards/{name}{suffix}") for name in names)
+        return (self.source.read(name + suffix) for name in self._names())
 
     def side(self, heldout: bool) -> tuple[pd.DataFrame, sp.csr_array]:
         "The training or held-out sentences, and their rows of X."
-        kept = [
-            (s, x)
-            for s, x in zip(self._shards(".parquet"), self._shards(".npz"), strict=True)
-            if s.heldout.all() == heldout
-        ]
-        return pd.concat([s for s, _ in kept], ignore_index=True), sp.vstack([x for _, x in kept], format="csr")
+        kept = {
+            n: s for n, s in zip(self._names(), self._shards(".parquet"), strict=True) if s.heldout.all() == heldout
+        }
+        x = sp.vstack([self.source.read(f"{name}.npz") for name in kept], format="csr")
+        return pd.concat(kept.values(), ignore_index=True), x
 
     def layers(self, raw: bool = False) -> np.ndarray:
         "The layer of each column of X, or of the raw stream."
@@ -54,11 +56,18 @@ class Activations:
 def stored_activations(settings: Settings, store: Store) -> Activations:
     return Activations(store.load("extraction", settings))
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #1807904e
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #008eac3f
+def _row_blocks(x: Any, entries: int = 10**7) -> Iterator[Any]:
+    "A few rows at a time, so that temporary copies stay small."
+    size = max(1, x.shape[0] * entries // max(1, x.size))
+    return (x[i : i + size] for i in range(0, x.shape[0], size))
+
+
 def _moments(x: Any) -> tuple[np.ndarray, np.ndarray]:
     "Each column's mean and mean square, in float64. `x` is a dense or sparse array."
-    x = x.astype(np.float64)
-    return np.asarray(x.mean(0)), np.asarray((x * x).mean(0))
+    blocks = (block.astype(np.float64) for block in _row_blocks(x))
+    mean, square = sum((np.array([b.sum(0), (b * b).sum(0)]) for b in blocks), np.zeros((2, x.shape[1]))) / x.shape[0]
+    return mean, square
 
 
 def selectivity(x: Any) -> np.ndarray:
@@ -66,7 +75,7 @@ def selectivity(x: Any) -> np.ndarray:
     mean, square = _moments(abs(x))
     return 1 - np.divide(mean**2, square, out=np.ones_like(mean), where=square > 0)
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #5f97b3f8
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #cea1f9df
 class Selection(NamedTuple):
     "The filtered matrix, and where in X it came from."
 
@@ -78,9 +87,9 @@ class Selection(NamedTuple):
 
 def select_latents(x: Any, settings: Settings) -> Selection:
     "Apply the paper's filters to a dense or sparse sentences x latents array."
-    columns = np.flatnonzero((x > 1e-5).sum(0) > settings.min_firing_rate * x.shape[0])
-    mean, square = _moments(x[:, columns])
-    x = x[:, (columns := columns[square - mean**2 > 1e-6])]
+    columns = np.flatnonzero(sum((b > 1e-5).sum(0) for b in _row_blocks(x)) > settings.min_firing_rate * x.shape[0])
+    mean, square = _moments(x := x[:, columns])
+    x, columns = x[:, (varies := square - mean**2 > 1e-6)], columns[varies]
     totals = x.sum(1)
     rows = np.flatnonzero(totals > np.quantile(totals, settings.row_quantile))
     if len(columns) < 2 or len(rows) < 2:
@@ -90,7 +99,7 @@ def select_latents(x: Any, settings: Settings) -> Selection:
     unit = normalize(x[:, kept].astype(np.float64), axis=0)
     return Selection(sp.csr_array(unit) if sp.issparse(unit) else unit, rows, columns[kept], len(columns))
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #7c64e844
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #3819b4f6
 class Spectrum(NamedTuple):
     "The leading components of a selection."
 
@@ -103,13 +112,31 @@ class Spectrum(NamedTuple):
         return normalize(self.loadings[:, :rank]).astype(np.float32)
 
 
-def decompose(x: Any, variance: float, max_rank: int, seed: int = 42, exact_below: int = 4000) -> Spectrum:
-    "Enough components of `x` to explain `variance`, up to `max_rank`."
+def _eigenvectors(x: Any, count: int, device: str | None) -> tuple[np.ndarray, np.ndarray]:
+    "At least the `count` largest eigenvalues of X'X, ascending, and their vectors."
+    if device is None:
+        size = x.shape[1]
+        how = {"subset_by_index": [size - count, size - 1]} if size > max(4000, 3 * count) else {"driver": "evd"}
+        return scipy.linalg.eigh(safe_sparse_dot(x.T, x, dense_output=True), overwrite_a=True, **how)
+    import torch
+
+    gram = torch.zeros(x.shape[1], x.shape[1], device=device)
+    for block in (x[i : i + 2048].astype(np.float32) for i in range(0, x.shape[0], 2048)):
+        rows = torch.tensor(block.toarray() if sp.issparse(block) else block, device=device)
+        gram.addmm_(rows.T, rows)
+    values, vectors = torch.linalg.eigh(gram)
+    return values[-count:].double().cpu().numpy(), vectors[:, -count:].double().cpu().numpy()
+
+
+def decompose(
+    x: Any, variance: float, max_rank: int, seed: int = 42, exact_below: int = 12000, device: str | None = None
+) -> Spectrum:
+    "Enough components of `x` to explain `variance`, up to `max_rank`. With a `device`, torch does the work."
     mean, square = _moments(x)
     cap, rank = min(max_rank, *x.shape), 256
     while True:
-        if x.shape[1] <= exact_below:
-            values, v = scipy.linalg.eigh(safe_sparse_dot(x.T, x, dense_output=True), driver="evd")
+        if x.shape[1] <= exact_below * (3 if device else 1):
+            values, v = _eigenvectors(x, cap, device)
             sigma, v, rank = np.sqrt(values.clip(0))[::-1][:cap], v[:, ::-1][:, :cap], cap
         else:
             _, sigma, vt = randomized_svd(x, min(rank, cap), random_state=seed)

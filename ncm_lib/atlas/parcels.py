@@ -6,8 +6,9 @@
 __all__ = ['planted_latents', 'Clustering', 'cluster_latents', 'dealt_in_turn', 'Consensus', 'consensus_parcels', 'find_parcels',
            'run', 'draw']
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #7310def5
+# %% ../../nbs/1_atlas/13_parcels.ipynb #807a65fb
 import heapq
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from sklearn.cluster import AgglomerativeClustering
 from sklearn.preprocessing import normalize
 
 from .latent_space import decompose, select_latents, stored_activations
+from ..core.devices import accelerator
 from ..core.plots import Tables
 from ..core.settings import NcmError, Settings
 from ..core.stats import Estimate, result_table, row
@@ -34,15 +36,28 @@ def planted_latents(
     layers = (rng.integers(26, size=k)[truth] + rng.integers(-3, 4, n)).clip(0, 25)
     return normalize(centres[truth] + noise * jitter), layers, truth
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #b0e2f2f6
+# %% ../../nbs/1_atlas/13_parcels.ipynb #865c2eae
+def _product(z: np.ndarray, device: str | None) -> Callable[[np.ndarray], np.ndarray]:
+    "From centres to their cosines with every latent: the costly step, which a GPU can take."
+    if device is None:
+        return lambda centres: z @ centres.T
+    import torch
+
+    held = torch.tensor(z, device=device)
+    return lambda centres: (held @ torch.tensor(centres).to(held).T).cpu().numpy()
+
+# %% ../../nbs/1_atlas/13_parcels.ipynb #b037befc
 class _Partition:
     "Latents in parcels, with the cosines to every centre kept up to date."
 
-    def __init__(self, z: np.ndarray, layers: np.ndarray, layer_weight: float, centres: np.ndarray) -> None:
+    def __init__(
+        self, z: np.ndarray, layers: np.ndarray, layer_weight: float, centres: np.ndarray, device: str | None = None
+    ) -> None:
         self.z, self.k, self.rows = z, len(centres), np.arange(len(z))
         depths, self.depth = np.unique(layers, return_inverse=True)
         self.distance = layer_weight * abs(depths[:, None] - depths.astype(float))
-        self.centres, self.cosines = centres.copy(), z @ centres.T
+        self.against = _product(z, device)
+        self.centres, self.cosines = centres.copy(), self.against(centres)
         self.labels = self._filled(-self.cosines)
 
     def _filled(self, costs: np.ndarray) -> np.ndarray:
@@ -61,9 +76,9 @@ class _Partition:
         centres = sums / self.lengths.clip(1e-12)[:, None]
         moved = np.flatnonzero((centres != self.centres).any(1))
         if len(moved) > self.k // 3:
-            self.cosines = self.z @ centres.T
+            self.cosines = self.against(centres)
         else:
-            self.cosines[:, moved] = self.z @ centres[moved].T
+            self.cosines[:, moved] = self.against(centres[moved])
         self.centres = centres
         counts = np.bincount(self.depth * self.k + self.labels, minlength=len(self.distance) * self.k).reshape(
             -1, self.k
@@ -98,7 +113,7 @@ def _seeds(pool: np.ndarray, fit: np.ndarray, count: int) -> tuple[np.ndarray, n
             chosen[i], fit = gain, np.maximum(fit, cosines[i])
     return candidates[list(chosen)], np.array(list(chosen.values()))
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #361ce392
+# %% ../../nbs/1_atlas/13_parcels.ipynb #ea0eaf18
 def _repair(part: _Partition, pool_size: int) -> bool:
     "Merge the most alike parcels and reseed the freed ones. Return whether any was."
     alike = np.triu(part.centres @ part.centres.T + 2, 1) - 2
@@ -116,12 +131,12 @@ def _repair(part: _Partition, pool_size: int) -> bool:
             freed.append(i)
             kept.add(second[i])
     if freed:
-        cosines = part.z @ seeds[: len(freed)].T
+        cosines = part.against(seeds[: len(freed)])
         better = cosines.max(1) > fit
         part.labels[better] = np.array(freed)[cosines[better].argmax(1)]
     return bool(freed)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #e74f7372
+# %% ../../nbs/1_atlas/13_parcels.ipynb #819a7ff9
 class Clustering(NamedTuple):
     "Each latent's parcel, and the mean of J."
 
@@ -149,12 +164,19 @@ def _checked(z: np.ndarray, layers: np.ndarray, k: int) -> tuple[np.ndarray, np.
 
 
 def cluster_latents(
-    z: np.ndarray, layers: np.ndarray, k: int, *, layer_weight: float = 0.01, seed: int = 42, iterations: int = 50
+    z: np.ndarray,
+    layers: np.ndarray,
+    k: int,
+    *,
+    layer_weight: float = 0.01,
+    seed: int = 42,
+    iterations: int = 50,
+    device: str | None = None,
 ) -> Clustering:
-    "One run of layer-regularised clustering on latents x dimensions. No parcel is empty."
+    "One run of layer-regularised clustering on latents x dimensions, in NumPy or on a torch `device`."
     z, layers = _checked(z, layers, k)
     pool = z[np.random.default_rng(seed).permutation(len(z))[: 10 * k]]
-    part = _Partition(z, layers, layer_weight, _seeds(pool, np.zeros(len(pool), np.float32), k)[0])
+    part = _Partition(z, layers, layer_weight, _seeds(pool, np.zeros(len(pool), np.float32), k)[0], device)
     part.settle(min(2, iterations))
     for _ in range(8 if k > 1 else 0):
         if not _repair(part, min(6 * k, len(z))):
@@ -182,7 +204,7 @@ def _settled(
     cost = part.settle(iterations)
     return Clustering(_renumbered(part.labels, layers), cost)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #b9e338a5
+# %% ../../nbs/1_atlas/13_parcels.ipynb #bc11a171
 class Consensus(NamedTuple):
     "Each latent's parcel, and each parcel's confidence."
 
@@ -199,12 +221,18 @@ def consensus_parcels(
     layer_weight: float = 0.01,
     seed: int = 42,
     iterations: int = 50,
+    device: str | None = None,
 ) -> Consensus:
     "The parcels on which many runs agree. With one run there is no confidence to report."
     z, layers = _checked(z, layers, k)
     seeds = np.random.default_rng(seed).integers(2**31, size=runs)
     votes = np.array(
-        [cluster_latents(z, layers, k, layer_weight=layer_weight, seed=s, iterations=iterations).labels for s in seeds]
+        [
+            cluster_latents(
+                z, layers, k, layer_weight=layer_weight, seed=s, iterations=iterations, device=device
+            ).labels
+            for s in seeds
+        ]
     )
     if runs == 1:
         return Consensus(votes[0], np.full(k, np.nan))
@@ -227,11 +255,13 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #1b8f0601
+# %% ../../nbs/1_atlas/13_parcels.ipynb #ef52ce1c
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
-    return consensus_parcels(z, layers, k, layer_weight=settings.layer_weight, **options)
+    return consensus_parcels(
+        z, layers, k, layer_weight=settings.layer_weight, device=accelerator(settings.device), **options
+    )
 
 
 def _sweep(settings: Settings, limit: int) -> list[int]:
@@ -250,10 +280,12 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     activations = stored_activations(settings, store)
     sentences, x = activations.side(heldout=False)
     chosen = select_latents(x, settings)
-    spectrum = decompose(chosen.x, settings.svd_variance, settings.svd_max_rank, settings.seed)
+    spectrum = decompose(
+        chosen.x, settings.svd_variance, settings.svd_max_rank, settings.seed, device=accelerator(settings.device)
+    )
     z, layers = spectrum.embedding(settings.svd_variance), activations.layers()[chosen.columns]
     sweep = _sweep(settings, min(len(z) // 2, len(sentences)))
-    norms = sp.linalg.norm(x[chosen.rows][:, chosen.columns], axis=0)
+    norms = sp.linalg.norm(x[:, chosen.columns][chosen.rows], axis=0)
     out.write("space.safetensors", {"z": z, "layers": layers, "columns": chosen.columns, "norms": norms})
     for k in progress([k for k in sweep if not out.has(f"k/{k}.safetensors")], "clustering"):
         out.write(f"k/{k}.safetensors", find_parcels(z, layers, k, settings, settings.seed)._asdict())

@@ -25,16 +25,18 @@ def choose_layers(depth: int, settings: Settings) -> list[int]:
     step = depth * settings.layer_depth / settings.layer_count
     return sorted(set(settings.layers) or {max(0, round(step * i) - 1) for i in range(1, settings.layer_count + 1)})
 
-# %% ../../nbs/1_atlas/11b_sae_training.ipynb #ea9e5f1c
+# %% ../../nbs/1_atlas/11b_sae_training.ipynb #50a2f3af
 def _epochs(tokens: Tensor, size: int, device: str) -> Iterator[Tensor]:
     "Endless shuffled batches."
     while True:
         yield from (tokens[rows].to(device) for rows in torch.randperm(len(tokens)).split(size) if len(rows) == size)
 
 
-def train_sae(tokens: Tensor, layer: int, settings: Settings, folder: Path, device: str = "cpu") -> None:
-    "Train on tokens x width from one layer, and save in SAELens's format."
-    from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+def train_sae(
+    tokens: Tensor, layer: int, settings: Settings, folder: Path, device: str = "cpu", kind: str = "topk"
+) -> None:
+    "Train a topk or batchtopk SAE on tokens x width from one layer, and save in SAELens's format."
+    import sae_lens
     from sae_lens.config import SAETrainerConfig
     from sae_lens.saes.sae import SAEMetadata
     from sae_lens.training.sae_trainer import SAETrainer
@@ -59,7 +61,13 @@ def train_sae(tokens: Tensor, layer: int, settings: Settings, folder: Path, devi
 
     with torch.random.fork_rng(devices=[]), contextlib.redirect_stderr(io.StringIO()):  # SAELens's own progress bar
         torch.manual_seed(settings.seed + layer)
-        sae = TopKTrainingSAE(TopKTrainingSAEConfig(**shape, metadata=metadata)).to(device)
+        if kind == "topk":
+            sae = sae_lens.TopKTrainingSAE(sae_lens.TopKTrainingSAEConfig(**shape, metadata=metadata)).to(device)
+        else:  # its threshold is a running mean, which must settle within a short training
+            options = sae_lens.BatchTopKTrainingSAEConfig(
+                **shape, metadata=metadata, topk_threshold_lr=min(1, 10 / steps)
+            )
+            sae = sae_lens.BatchTopKTrainingSAE(options).to(device)
         config = SAETrainerConfig(steps * size, size, device=device, dead_feature_window=100, **schedule)
         SAETrainer(config, sae, _epochs(tokens.mul_(scale), size, device)).fit()
     sae.fold_activation_norm_scaling_factor(scale)

@@ -14,7 +14,7 @@ import numpy as np
 from .settings import NcmError
 from .sources import model_revision
 
-# %% ../../nbs/0_core/08_embeddings.ipynb #307f5839
+# %% ../../nbs/0_core/08_embeddings.ipynb #4792276e
 Embed = Callable[[Sequence[str]], np.ndarray]
 
 
@@ -33,7 +33,9 @@ def load_embedder(name: str, device: str = "auto") -> Embed:
     commit = model_revision(name)
     try:
         network = SentenceTransformer(
-            name, revision=None if Path(name).exists() else commit, device=None if device == "auto" else device
+            name,
+            revision=None if Path(name).exists() else commit,
+            device=None if device in ("auto", "spread") else device,
         )
     except OSError as error:
         raise NcmError(f"Cannot load embedder '{name}': {str(error).splitlines()[0]}") from error

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reply', 'Generator', 'replay']
 
-# %% ../../nbs/0_core/04b_generation.ipynb #365c3158
+# %% ../../nbs/0_core/04b_generation.ipynb #270bb81d
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import halving
 from .hooks import Prefix, hooked
 from .models import LanguageModel
 
@@ -71,7 +72,7 @@ class _Rows:
         self.cache = output.past_key_values
         return output, last
 
-# %% ../../nbs/0_core/04b_generation.ipynb #1996fc30
+# %% ../../nbs/0_core/04b_generation.ipynb #220a1831
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -92,14 +93,14 @@ class Generator:
         variants, early = self.samples if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
         prefix = Prefix(self.model, [] if early else os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
         order, size = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), max(1, self.batch_rows // variants)
-        replies: dict[int, list[Reply]] = {}
         rng = torch.Generator(self.model.device).manual_seed(self.seed)
-        for batch in (order[i : i + size] for i in range(0, len(order), size)):
+
+        def write(batch: Sequence[int]) -> dict[int, list[Reply]]:
             each = torch.arange(len(batch), device=self.model.device).repeat_interleave(variants)
             read = [batch[i] for i in each] if early else batch
             rows, added = (
                 _Rows(self.model, self.layers, prefix, len(read)),
-                None if shifts is None else shifts[batch].flatten(0, 1),
+                None if shifts is None else shifts[list(batch)].flatten(0, 1),
             )
             rows.shifts = added if early else None
             rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in read])
@@ -107,7 +108,9 @@ class Generator:
                 rows.keep(each)
                 rows.shifts = added
             done = self._continue(rows, [prompts[batch[i]][-1] for i in each], max_tokens, rng)
-            replies |= {i: done[at * variants : (at + 1) * variants] for at, i in enumerate(batch)}
+            return {i: done[at * variants : (at + 1) * variants] for at, i in enumerate(batch)}
+
+        replies = {i: each for part in halving(write, order, size) for i, each in part.items()}
         return [replies[i] for i in range(len(prompts))]
 
     def _continue(self, rows: _Rows, tokens: list[int], max_tokens: int, rng: torch.Generator) -> list[Reply]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Edit', 'hooked', 'Prefix', 'length_batches', 'Reader', 'answer_scores', 'adding']
 
-# %% ../../nbs/0_core/04_hooks.ipynb #8e5ae3df
+# %% ../../nbs/0_core/04_hooks.ipynb #fb1f5e7d
 import copy
 import functools
 import os
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from .devices import halving
 from .models import LanguageModel
 from .spans import Encoded
 
@@ -117,7 +118,7 @@ class Reader:
             self.model.network.base_model(**inputs)
         return found
 
-# %% ../../nbs/0_core/04_hooks.ipynb #43bd3fbf
+# %% ../../nbs/0_core/04_hooks.ipynb #0f2e2df5
 def answer_scores(
     model: LanguageModel,
     item: Encoded,
@@ -140,13 +141,13 @@ def answer_scores(
         ]
         return torch.cat([stream[:, :at], torch.stack(edited)], dim=1)
 
-    scores, size = [], max(1, batch_tokens // (len(item.ids) - prefix.length))
-    for rows in (variants[i : i + size] for i in range(0, len(variants), size)):
+    def score(rows: Sequence[Mapping[int, Edit]]) -> Tensor:
         with hooked(model, {layer: functools.partial(apply, rows, layer) for row in rows for layer in row}):
             logits = model.network(**prefix.inputs([item.ids[:-1]] * len(rows), model.device)).logits
         log_p = logits[:, counted - 1 - prefix.length].float().log_softmax(-1)
-        scores.append(log_p[:, torch.arange(len(targets)), targets].mean(-1))
-    return torch.cat(scores)
+        return log_p[:, torch.arange(len(targets)), targets].mean(-1)
+
+    return torch.cat(list(halving(score, variants, max(1, batch_tokens // (len(item.ids) - prefix.length)))))
 
 
 def adding(vector: Tensor) -> Edit:

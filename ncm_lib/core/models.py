@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LanguageModel', 'load_model', 'model_for', 'weight_sample']
 
-# %% ../../nbs/0_core/03_models.ipynb #76c70fd1
+# %% ../../nbs/0_core/03_models.ipynb #a40eb07a
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 
+from .devices import pick_device
 from .settings import NcmError, Settings
 from .sources import model_revision
 from .spans import Encoder
@@ -72,17 +73,8 @@ def _tiny() -> tuple[Any, Any]:
         torch.manual_seed(0)
         return transformers.LlamaForCausalLM(config), tokenizer
 
-# %% ../../nbs/0_core/03_models.ipynb #df7153e6
-def pick_device(device: str = "auto") -> str:
-    "Resolve `auto`, and refuse a GPU that is not there."
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and (torch.device(device).index or 0) >= torch.cuda.device_count():
-        raise NcmError(f"device={device}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto.")
-    return device
-
-
-def _pretrained(name: str, revision: str, dtype: str) -> tuple[Any, Any]:
+# %% ../../nbs/0_core/03_models.ipynb #ee844c8a
+def _pretrained(name: str, revision: str, dtype: str, spread: bool) -> tuple[Any, Any]:
     commit = model_revision(name, revision)
     options = {} if Path(name).exists() else {"revision": commit}
     transformers.logging.disable_progress_bar()
@@ -90,12 +82,15 @@ def _pretrained(name: str, revision: str, dtype: str) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(name, **options)
         if any(kind.endswith(("ForMaskedLM", "BertModel")) for kind in config.architectures or []):
             raise ValueError("it is an encoder, which reads in both directions")
-        network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype), **options)
+        how = {"dtype": getattr(torch, dtype), "device_map": "auto" if spread else None}
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            how["attn_implementation"] = "eager"  # the fused kernel silently leaves out Gemma 2's soft cap
+        network = transformers.AutoModelForCausalLM.from_pretrained(name, **how, **options)
         return network, transformers.AutoTokenizer.from_pretrained(name, **options)
     except (OSError, ValueError) as error:
         raise NcmError(f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]}") from error
 
-# %% ../../nbs/0_core/03_models.ipynb #27557657
+# %% ../../nbs/0_core/03_models.ipynb #df688dfe
 def load_model(
     name: str,  # a Hugging Face name, a folder, or "tiny"
     *,
@@ -106,15 +101,15 @@ def load_model(
     dtype: str = "float32",
 ) -> LanguageModel:
     "Load a model for reading and editing its activations."
-    device = pick_device(device)
-    network, tokenizer = _tiny() if name == "tiny" else _pretrained(name, revision, dtype)
+    spread, device = device == "spread" and name != "tiny", pick_device(device)
+    network, tokenizer = _tiny() if name == "tiny" else _pretrained(name, revision, dtype, spread)
     if name == "tiny":
         network.to(getattr(torch, dtype))
     if text_format == "chat" and not tokenizer.chat_template:
         raise NcmError(f"'{name}' has no chat template. Use text_format=plain.")
     chat = text_format != "plain" and bool(tokenizer.chat_template)
     limit = min(max_tokens, getattr(network.config.get_text_config(), "max_position_embeddings", None) or max_tokens)
-    network.to(device).eval().requires_grad_(False)
+    (network if spread else network.to(device)).eval().requires_grad_(False)
     return LanguageModel(name, network, tokenizer, Encoder(tokenizer, chat, limit))
 
 

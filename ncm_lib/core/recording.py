@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shards', 'encode_items', 'Batch', 'Recorder']
 
-# %% ../../nbs/0_core/04a_recording.ipynb #647a88e9
+# %% ../../nbs/0_core/04a_recording.ipynb #9195b01a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import pandas as pd
 import safetensors
 import torch
 
+from .devices import halving
 from .hooks import Reader, length_batches
 from .models import LanguageModel
 from .settings import Settings
@@ -33,7 +34,7 @@ def encode_items(model: LanguageModel, items: pd.DataFrame) -> dict[int, Encoded
     encoded = {i: model.encode(q, a) for i, q, a in zip(items.index, items.question, items.answer, strict=True)}
     return {i: item for i, item in encoded.items() if item}
 
-# %% ../../nbs/0_core/04a_recording.ipynb #9572b941
+# %% ../../nbs/0_core/04a_recording.ipynb #af9c50e8
 class Batch(NamedTuple):
     "Some items, with their stream at each layer as tokens x width."
 
@@ -72,7 +73,8 @@ class Recorder:
                 with safetensors.safe_open(self.cache.folder / name, "pt", str(self.model.device)) as file:
                     streams = {layer: file.get_tensor(str(layer)) for layer in wanted}
             else:
-                streams = read(batch)
+                parts = list(halving(read, batch))
+                streams = {layer: torch.cat([part[layer] for part in parts]) for layer in self.layers}
                 if self.cache and keep:
                     self.cache.write(name, {str(layer): stream.cpu().numpy() for layer, stream in streams.items()})
             yield Batch([indices[i] for i in group], batch, {layer: streams[layer] for layer in wanted})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Shift', 'Query', 'Reading', 'Tree']
 
-# %% ../../nbs/0_core/04d_trees.ipynb #aaf44533
+# %% ../../nbs/0_core/04d_trees.ipynb #37e83b67
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from .devices import halving
 from .hooks import hooked
 from .models import LanguageModel
 from .settings import NcmError
@@ -171,7 +172,7 @@ def _reads_trees(tree: "Tree") -> bool:
     tolerance = 1e-3 if tree.model.network.dtype == torch.float32 else 0.3
     return np.allclose(np.hstack(found), np.hstack([_one_by_one(tree, q).log_p for q in queries]), 0, tolerance)
 
-# %% ../../nbs/0_core/04d_trees.ipynb #168dbaf8
+# %% ../../nbs/0_core/04d_trees.ipynb #91f14a8f
 class Tree:
     "Answers queries, and records the stream at `layers`."
 
@@ -187,7 +188,8 @@ class Tree:
         longest = max((len(q.context) + max(map(len, q.options), default=0) for q in queries), default=0)
         if longest > self.limit:
             raise NcmError(f"A prompt has {longest} tokens, and '{self.model.name}' reads {self.limit} at most.")
-        return self._packed(queries) if longest <= self.window else [_one_by_one(self, query) for query in queries]
+        work = self._packed if longest <= self.window else lambda some: [_one_by_one(self, each) for each in some]
+        return [reading for part in halving(work, queries) for reading in part]
 
     def forget(self, but: Sequence[int] = ()) -> None:
         "Drop every node, except the known unshifted opening of `but`."
@@ -198,6 +200,8 @@ class Tree:
         self.nodes.memory = [[part[:, :, path[1:]] for part in block] for block in old.memory]
 
     def _packed(self, queries: Sequence[Query]) -> list[Reading]:
+        if len(self.nodes) > self.nodes.done:  # the last pass failed
+            self.nodes = _Nodes()
         readings: list[Reading] = []
         plans: list[tuple[Query, list[list[int]], list[int]]] = []
         for number, query in enumerate(queries, 1):

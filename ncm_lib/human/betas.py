@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BETA_PANEL', 'run', 'draw']
 
-# %% ../../nbs/3_human/33a_betas.ipynb #cfe20961
+# %% ../../nbs/3_human/33a_betas.ipynb #1e0c1158
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from scipy.stats import ttest_rel
 
 from ..atlas.atlas import Atlas
+from ..core.devices import accelerator
 from ..core.models import model_for
 from ..core.panels import Panel, page
 from ..core.plots import Tables
@@ -26,7 +27,7 @@ from .reading import BertReader, TextReader
 from .studies import Scanned, read_betas, simulated_plays
 from .transcripts import transcript_text, trial_places, two_step_transcript
 
-# %% ../../nbs/3_human/33a_betas.ipynb #d9999a64
+# %% ../../nbs/3_human/33a_betas.ipynb #8771ecbd
 def _features(play: np.ndarray, atlas: Atlas, read: TextReader, bert: BertReader, s: Settings) -> dict[str, list[Any]]:
     text, places = (
         transcript_text(two_step_transcript("", play), read.model.tokenizer, s.show_markers),
@@ -45,7 +46,12 @@ def _scores(person: Scanned, spaces: dict[str, list[Any]], s: Settings) -> dict[
     y, scores = standardised(person.betas[done].reshape(len(runs), -1), runs), {}
     for method, candidates in spaces.items():
         found = cross_validate(
-            (standardised(dense(x)) for x in candidates), y, runs, s.ridge_alphas, len(set(runs)) + 1
+            (standardised(dense(x)) for x in candidates),
+            y,
+            runs,
+            s.ridge_alphas,
+            len(set(runs)) + 1,
+            device=accelerator(s.device),
         )
         scores[method] = float(found.agreement(y).mean())
     return scores

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'cortex_panels', 'draw']
 
-# %% ../../nbs/3_human/30_cortex.ipynb #9c6c17a0
+# %% ../../nbs/3_human/30_cortex.ipynb #517fd0bb
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from scipy.signal import lfilter
 
 from ..atlas.atlas import Atlas
+from ..core.devices import accelerator
 from ..core.models import model_for
 from ..core.panels import Panel, page
 from ..core.plots import Tables, heatmap, panels
@@ -35,7 +36,7 @@ from ncm_lib.human.encoding import (
 from .reading import BertReader, TextReader, story_text
 from .recordings import Recording, Story, alice, noise_ceiling, read_recording
 
-# %% ../../nbs/3_human/30_cortex.ipynb #36a71012
+# %% ../../nbs/3_human/30_cortex.ipynb #3a2a915e
 _Spaces = dict[str, list[np.ndarray]]
 
 
@@ -57,7 +58,9 @@ def _predictions(features: Sequence[_Spaces], y: np.ndarray, runs: np.ndarray, s
     for method in progress(list(features[0]), "encoding", [len(each) for each in features[0].values()]):
         candidates = zip(*(story[method] for story in features), strict=True)
         designs = (np.vstack([standardised(delayed(x, s.delays)) for x in stories]) for stories in candidates)
-        found[method] = cross_validate(designs, y, runs, s.ridge_alphas, s.encoding_folds, s.fold_gap)
+        found[method] = cross_validate(
+            designs, y, runs, s.ridge_alphas, s.encoding_folds, s.fold_gap, accelerator(s.device)
+        )
     return found
 
 # %% ../../nbs/3_human/30_cortex.ipynb #57378399

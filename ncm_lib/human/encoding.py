@@ -6,12 +6,13 @@
 __all__ = ['binning', 'delayed', 'standardised', 'feature_spaces', 'dense', 'blocked_folds', 'Predictions', 'cross_validate',
            'block_mean']
 
-# %% ../../nbs/3_human/30b_encoding.ipynb #7fa18267
+# %% ../../nbs/3_human/30b_encoding.ipynb #80791fb8
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse as sp
+from himalaya.backend import get_backend, set_backend
 from himalaya.kernel_ridge import KernelRidgeCV
 from himalaya.ridge import RidgeCV
 
@@ -77,7 +78,7 @@ def blocked_folds(rows: np.ndarray, runs: np.ndarray, count: int, gap: int) -> F
     tests = np.array_split(np.arange(len(rows)), count)
     return [(np.flatnonzero((rows < rows[t[0]] - gap) | (rows > rows[t[-1]] + gap)), t) for t in tests]
 
-# %% ../../nbs/3_human/30b_encoding.ipynb #cfedd119
+# %% ../../nbs/3_human/30b_encoding.ipynb #891d3cac
 class Predictions(NamedTuple):
     "Out-of-fold predictions."
 
@@ -90,8 +91,24 @@ class Predictions(NamedTuple):
         return standardised(self.chosen if predicted is None else predicted, self.fold) * standardised(y, self.fold)
 
 
+def _fitted(ridge: Any, seen: np.ndarray, y: np.ndarray, unseen: np.ndarray, device: str | None) -> list[np.ndarray]:
+    "Predictions and inner scores. Himalaya's backend is process-wide, so it is put back."
+    before = get_backend()
+    backend = set_backend("numpy" if device is None else "torch" if device == "cpu" else "torch_cuda")
+    try:
+        return [backend.to_numpy(each) for each in (ridge.fit(seen, y).predict(unseen), ridge.cv_scores_)]
+    finally:
+        set_backend(before)
+
+
 def cross_validate(
-    candidates: Iterable[np.ndarray], y: np.ndarray, runs: np.ndarray, alphas: Sequence[float], count: int, gap: int = 0
+    candidates: Iterable[np.ndarray],
+    y: np.ndarray,
+    runs: np.ndarray,
+    alphas: Sequence[float],
+    count: int,
+    gap: int = 0,
+    device: str | None = None,
 ) -> Predictions:
     "Predict standardised targets from each candidate's standardised features."
     outer, fold, each, merits = blocked_folds(np.arange(len(y)), runs, count, gap), np.zeros(len(y), int), [], []
@@ -105,7 +122,7 @@ def cross_validate(
             else:
                 ridge = KernelRidgeCV(**options, kernel="precomputed")
                 seen, unseen = kernel[np.ix_(train, train)], kernel[np.ix_(test, train)]
-            predicted[test], merit[test], fold[test] = ridge.fit(seen, y[train]).predict(unseen), ridge.cv_scores_, i
+            predicted[test], merit[test], fold[test] = *_fitted(ridge, seen, y[train], unseen, device), i
         each.append(predicted)
         merits.append(merit)
     return Predictions(np.array(each), np.take_along_axis(np.array(each), np.argmax(merits, 0)[None], 0)[0], fold)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['testable', 'run', 'Dataset', 'stored_datasets', 'draw']
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #ebf151d3
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #93fcca4c
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,29 @@ from ..core.plots import Tables, panels
 from ..core.probes import grouped_folds
 from ..core.settings import BUILT_IN_SETS, PATHOLOGIES, PUBLIC_SETS, Settings
 from ..core.stats import Estimate, proportion, result_table, row
-from ..core.store import Artefact, Store, digest, progress, stage
+from ..core.store import Artefact, Store, digest, stage
+from ..core.workers import Spread, in_turn, spread_for
 from .builtin_cases import builtin_cases
 from .cases import Case, bbq_cases, cued, file_cases, public_cases, requests
 from .labels import LABELLERS, label_replies
 from .responses import Responses, read_responses, write_responses
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #001a53b3
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #102e4268
+def _tools(settings: Settings, store: Store) -> tuple[LanguageModel, list[Dictionary]]:
+    return (model := model_for(settings)), stored_dictionaries(settings, store, str(model.device))
+
+
+def _respond(tools: tuple[LanguageModel, Sequence[Dictionary]], job: Any) -> Responses:
+    (model, saes), (_, cases, tokens, given) = tools, job
+    layers = [d.layer for d in saes]
+    if given:
+        replies = list(replay(model, layers, [(case.question, case.right[0]) for case in cases]))
+    else:
+        prompts = [model.encode.prompt(case.question) for case in cases]
+        replies = [each for (each,) in Generator(model, layers, len(cases))(prompts, tokens)]
+    return Responses.of(cases, replies, model, saes)
+
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #97ed00e6
 @dataclass
 class _Asker:
     "Turns cases into labelled responses."
@@ -38,23 +54,20 @@ class _Asker:
     saes: Sequence[Dictionary]
     settings: Settings
     store: Store
+    spread: Spread = in_turn
 
-    def _shard(self, cases: Sequence[Case], tokens: int, given: bool) -> Responses:
-        cache, layers = self.store.cache("replies"), [d.layer for d in self.saes]
-        inputs = [(case.question, case.right[0]) if given else case.question for case in cases]
-        name = digest([self.store.locate("saes", self.settings).folder.name, inputs, tokens])
-        if not cache.has(f"{name}/table.parquet"):
-            if given:
-                replies = list(replay(self.model, layers, [(case.question, case.right[0]) for case in cases]))
-            else:
-                generator = Generator(self.model, layers, self.settings.generation_rows)
-                replies = [
-                    each for (each,) in generator([self.model.encode.prompt(case.question) for case in cases], tokens)
-                ]
-            write_responses(cache, name, Responses.of(cases, replies, self.model, self.saes))
-        found = read_responses(cache, name)
-        found.table[list(Case._fields)] = pd.DataFrame(cases)
-        return found
+    def _shards(self, label: str, shards: Sequence[Sequence[Case]], tokens: int, given: bool) -> Iterator[Responses]:
+        cache, made = self.store.cache("replies"), self.store.locate("saes", self.settings).folder.name
+        inputs = [[(c.question, c.right[0]) if given else c.question for c in cases] for cases in shards]
+        jobs = [
+            (digest([made, each, tokens]), cases, tokens, given) for each, cases in zip(inputs, shards, strict=True)
+        ]
+        todo = [job for job in jobs if not cache.has(f"{job[0]}/table.parquet")]
+        for job, responses in self.spread(_respond, (self.model, self.saes), todo, label):
+            write_responses(cache, job[0], responses)
+        for name, cases, *_ in jobs:
+            (found := read_responses(cache, name)).table[list(Case._fields)] = pd.DataFrame(cases)
+            yield found
 
     def __call__(self, name: str, cases: Sequence[Case], tokens: int, given: bool = False) -> Responses | None:
         "The model's replies; or, if `given`, each case's first `right` text in the model's mouth."
@@ -67,7 +80,7 @@ class _Asker:
         if not (kept := sorted(filter(fits, cases), key=lambda case: len(case.question))):
             return None
         shards = [kept[i : i + size] for i in range(0, len(kept), size)]
-        found = Responses.join([self._shard(shard, tokens, given) for shard in progress(shards, name)])
+        found = Responses.join(list(self._shards(name, shards, tokens, given)))
         found = found[Random(0).sample(range(len(found)), len(found))]
         found.table["label"] = (
             [float(case.rule == "false") for case in found.cases]
@@ -132,7 +145,7 @@ def _side_sets(settings: Settings, store: Store) -> dict[str, list[Case]]:
         "refusal": _sample(safe, settings.side_cases, settings),
     }
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #6c1d0800
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #dbabd8b0
 def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
     listed = [(p, name, count) for p in PATHOLOGIES for name, count in s.sets(p)]
@@ -167,8 +180,8 @@ def testable(responses: Responses, settings: Settings) -> bool:
 @stage("elicitation")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store labelled responses for every set."
-    model, side = model_for(settings), _side_sets(settings, store)
-    ask = _Asker(model, stored_dictionaries(settings, store, str(model.device)), settings, store)
+    side = _side_sets(settings, store)
+    ask = _Asker(*_tools(settings, store), settings, store, spread_for(_tools, settings, store))
     index: list[dict[str, str]] = []
     rows = []
     for about, found in _elicit(ask, settings):

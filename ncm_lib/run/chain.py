@@ -171,8 +171,8 @@ def _up_to_date(name: str, job: Job) -> bool:
         and runs.read(f".done/{name}.json") == _stamp(name, job)
     )
 
-# %% ../../nbs/6_run/61_chain.ipynb #0abb4170
-def _duration(seconds: float) -> str:
+# %% ../../nbs/6_run/61_chain.ipynb #4dbadcab
+def duration(seconds: float) -> str:
     return (
         f"{seconds:.0f} s"
         if seconds < 90
@@ -197,11 +197,11 @@ def _in_turn(names: Sequence[str], job: Job, skip: Callable[[str], bool], work: 
             continue
         pace = (began - start + 60) / (planned + 60)
         print(
-            f"{label}: running (about {_duration(pace * (sum(cost.values()) - planned))} remaining in all)", flush=True
+            f"{label}: running (about {duration(pace * (sum(cost.values()) - planned))} remaining in all)", flush=True
         )
         work(name)
         planned += cost[name]
-        print(f"{label}: done in {_duration(time.monotonic() - began)}", flush=True)
+        print(f"{label}: done in {duration(time.monotonic() - began)}", flush=True)
 
 # %% ../../nbs/6_run/61_chain.ipynb #31c3a777
 def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> None:

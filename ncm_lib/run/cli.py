@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #227876a2
+# %% ../../nbs/6_run/62_cli.ipynb #30083549
 import argparse
+import importlib
 import io
 import json
 import os
@@ -18,16 +19,29 @@ from .. import __version__
 from ..core.datasets import read_pairs, read_rows
 from ..core.settings import NcmError, load_settings, parse_overrides
 from ..core.store import Store, locked
+from ..core.workers import connect
 from .chain import check_run, run_drivers, run_notebooks
 from .job import Job, open_job
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #409705ee
+# %% ../../nbs/6_run/62_cli.ipynb #06918147
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
     job = open_job(args.profile, overrides, args.out)
+    if args.ray:
+        connect(args.ray).shutdown()  # fail now if there is no cluster
+        os.environ["NCM_RAY"] = args.ray
+    if job.settings.annotator_url:
+        for problem in importlib.import_module("ncm_lib.run.plan").missing_endpoint(job.settings):
+            print(f"Warning: a later stage may need this. {problem}", file=sys.stderr)
     run_notebooks(args.stages, job, overrides)
     print(f"Figures and tables: {job.figures}\nExecuted notebooks: {job.runs}")
+
+
+def _plan(args: argparse.Namespace) -> None:
+    from ncm_lib.run.plan import plan
+
+    print(plan(args.stages, open_job(args.profile, parse_overrides(args.set))))
 
 
 def _atlas(args: argparse.Namespace) -> None:
@@ -83,7 +97,7 @@ def _add_detector(command: argparse.ArgumentParser) -> None:
     command.add_argument("--name", default="failure", help="what the label marks")
     command.add_argument("--out", default="detector.safetensors", metavar="FILE", help="default: %(default)s")
 
-# %% ../../nbs/6_run/62_cli.ipynb #fccaee3e
+# %% ../../nbs/6_run/62_cli.ipynb #51d0f69c
 def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=_metacognition)
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
@@ -96,8 +110,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser("run", help="execute the stage notebooks", epilog=f"Stages: {', '.join(STAGES)}.")
     atlas = commands.add_parser("atlas", help="build an atlas from your own question/answer pairs")
+    plan = commands.add_parser("plan", help="list what a run needs, lacks and will cost")
     read = commands.add_parser("read", help="print a file's pairs as understood, one JSON object a line")
-    for command, action in [(run, _run), (atlas, _atlas), (read, _read)]:
+    for command, action in [(run, _run), (atlas, _atlas), (plan, _plan), (read, _read)]:
         command.set_defaults(action=action)
     for command in (atlas, read):
         command.add_argument(
@@ -105,14 +120,16 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="question, answer and optional dataset columns in CSV, TSV, JSON, JSON Lines, Parquet or xlsx",
         )
-    for command in (run, atlas):
+    for command in (run, atlas, plan):
         command.add_argument("--profile", default="quick", help="a section of settings.ini (default: quick)")
         command.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated"
         )
-    run.add_argument(
-        "stages", nargs="*", metavar="STAGE", help="stages or parts, with what they need (default: all but speed)"
-    )
+    for command in (run, plan):
+        command.add_argument(
+            "stages", nargs="*", metavar="STAGE", help="stages or parts (default: all but the benchmarks)"
+        )
+    run.add_argument("--ray", metavar="ADDRESS", help="spread shards over a Ray cluster: HOST:PORT, or auto")
     run.add_argument(
         "--out", default="", metavar="DIR", help="where figures/ and runs/ go (default: the project, or here)"
     )

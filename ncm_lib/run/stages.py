@@ -178,7 +178,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #dd7fc450
+# %% ../../nbs/6_run/60_stages.ipynb #8b5e3962
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
 
@@ -195,6 +195,7 @@ def _code(s: Settings) -> Any:
 
 _SUBJECTS = "introspection_models one_setting_models one_setting_share"
 _LOADING = "seed model revision text_format max_tokens dtype"
+_FILTERS = "min_firing_rate row_quantile selectivity_quantile svd_variance"
 _ANALYSIS = "bootstrap_draws random_parcel_sets folds"
 # fmt: off
 STAGES |= {
@@ -204,7 +205,8 @@ STAGES |= {
         withdrawal_trials""", identity=_models("confidence_models", "size_models", "post_training"), share=0.1),
     "learning": _declare(
         "4_self_knowledge/40e_learning", 1, "",
-        f"{_LOADING} confidence_models study_lists interference bootstrap_draws", "torch transformers", identity=_with_main("confidence_models")),
+        f"{_LOADING} confidence_models study_lists interference bootstrap_draws",
+        "torch transformers", identity=_with_main("confidence_models")),
     "retries": _declare(
         "4_self_knowledge/40f_retries", 1, "", f"{_LOADING} open_questions retries bootstrap_draws",
         "torch transformers", identity=_with_main()),
@@ -230,9 +232,26 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #cd1db60b
+# %% ../../nbs/6_run/60_stages.ipynb #963fd5e5
 # fmt: off
 STAGES |= {
+    "companions": _declare(
+        "5_results/50b_companions", 1, "granularity",
+        "compared_models compared_share small_latents small_active small_layers small_k",
+        identity=_models("compared_models"), share=0.1),
+    "matching": _declare(
+        "5_results/50c_matching", 1, "companions descriptions",
+        "judged_candidates permutations bootstrap_draws"),
+    "synthetic": _declare(
+        "5_results/50d_synthetic", 1, "",
+        f"""seed synthetic_sizes synthetic_steps synthetic_seeds synthetic_items small_layers sae_learning_rate
+        sae_outlier_norm {_FILTERS} svd_max_rank layer_weight iterations consensus_runs""",
+        "torch transformers sae-lens", share=0.08),
+    "influence": _declare("5_results/50e_influence", 1, "connectome", "influence_items influence_tokens", share=0.04),
+    "conservation": _declare("5_results/50_conservation", 1, "matching synthetic influence", "", share=0.01),
+    "scaling": _declare(
+        "5_results/54_scaling", 1, "", f"seed scaling_shape device {_FILTERS}", "numpy scipy",
+        share=0.1, on_request=True),
     "speed": _declare(
         "5_results/53_speed", 3, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens

@@ -1,0 +1,99 @@
+"Matching, influence, the plan and the size benchmark, against planted truths and real runs."
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from conftest import ROOT
+from test_saes import make
+
+from ncm_lib.atlas.dictionaries import Dictionary
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.verdicts import decide
+from ncm_lib.results import matching, scaling
+from ncm_lib.results.influence import influence
+from ncm_lib.results.synthetic import TASKS, examples
+from ncm_lib.run import costs
+from ncm_lib.run.cli import main
+from ncm_lib.run.job import open_job
+from ncm_lib.run.plan import plan_table
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+def test_matching_finds_planted_twins_and_nothing_in_noise(shared):
+    rng, sentences = np.random.default_rng(0), pd.DataFrame({"item": range(400), "sentence": "x"})
+    signal, order, rows = rng.normal(size=(400, 20)), rng.permutation(20), rng.permutation(400)[:300]
+    a = matching.View(sentences, signal, rng.normal(size=(400, 20)), [])
+    twins = (shared * signal[:, order] + rng.normal(size=(400, 20)))[rows]
+    b = matching.View(sentences.iloc[rows].reset_index(drop=True), twins, rng.normal(size=(300, 20)), [])
+    found = decide(matching._activation_rows(a, b, load_settings("smoke"), study="test"))
+    assert found[0]["value"] == pytest.approx(shared * 0.5**0.5, abs=0.05)
+    assert {each["verdict"] == "supported" for each in found if "verdict" in each} == {bool(shared)}
+
+
+def test_an_endpoint_judges_pairs(server):
+    server.replies = ["Rating: 7"]
+    job = open_job("smoke", server.overrides)
+    assert matching._judge(job.settings, job.store)([("cats", "dogs")]).tolist() == [0.7]
+
+
+@torch.no_grad()
+def test_influence_equals_an_ablation_by_hand(tiny):
+    saes = [Dictionary.of(make("jumprelu", f"blocks.{layer}.hook_resid_post")) for layer in (0, 2)]
+    labels, item = np.r_[np.zeros(10), np.full(38, -1), np.arange(48) % 2 + 1].astype(int), tiny.encode("Why?", "So.")
+
+    def ablate(block, inputs, h):
+        h = h.clone()
+        h[0, item.start - 1 :] -= saes[0].encode(h[0, item.start - 1 :])[:, :10] @ saes[0].sae.W_dec[:10]
+        return h
+
+    def later():
+        h = tiny.network(torch.tensor([item.ids[:-1]]), output_hidden_states=True).hidden_states[3]
+        return saes[1].encode(h[0, item.start - 1 :]).mean(0).reshape(-1, 2).sum(0).numpy()
+
+    with tiny.blocks[0].register_forward_hook(ablate):
+        without = later()
+    found = influence(tiny, saes, labels, item, 1024)
+    np.testing.assert_allclose(found[0, 1:], later() - without, atol=1e-3)
+    assert np.abs(found[0]).max() > 0.01 and np.abs(found[1:]).max() < 1e-4
+
+
+def test_synthetic_strings_are_held_out_and_sorted_rightly():
+    (seen, task), (unseen, _) = (examples(5000, np.random.default_rng(0), side) for side in (False, True))
+    assert not set(map(tuple, seen[:, 1:6])) & set(map(tuple, unseen[:, 1:6])) and len(set(seen[:, 0])) == 32
+    rows = seen[task == list(TASKS).index(("sort", "ascending"))]
+    assert rows[:, 7:].tolist() == [sorted(each) for each in rows[:, 1:6].tolist()]
+
+
+def test_the_size_benchmark_recovers_its_parcels():
+    job = open_job("smoke")
+    table = scaling.run(job.settings, job.store).tables["scaling"]
+    found = table.query("sentences == 5000 and method == 'all'").set_index("metric").value
+    assert found.ari_with_planted > 0.9 and 0.008 < found.firing_rate < 0.012 and scaling.draw({"scaling": table})
+
+
+def test_a_plan_lists_all_that_is_missing(tmp_path, capsys):
+    closed = "annotator=judge annotator_url=http://127.0.0.1:9/v1 model=no/such/model code_sets=mbpp"
+    assert main(["plan", "--profile", "smoke", *(f"--set={each}" for each in closed.split())]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("blocked", "unknown model", "nothing answers", "NCM_DATA_DIR: mbpp"))
+
+
+def test_a_plan_sees_finished_stages(smoke, capsys):
+    assert main(["plan", "--profile", "smoke"]) == 0
+    assert "to run  " not in (text := capsys.readouterr().out) and "Nothing is missing" in text
+
+
+def test_the_plan_is_near_the_recorded_laptop_run(monkeypatch):
+    "Its stages ran on one core of about 55 GFLOP/s. `saes` is left out, because it resumed."
+    took = json.loads((ROOT / "figures/laptop/tables/provenance.json").read_text())
+    sizes = {"70m": 4.5e7, "160m": 1.2e8, "410m": 3.5e8, "135M": 1.35e8, "360M": 3.6e8, "1.7B": 1.7e9}
+    monkeypatch.setattr(
+        costs, "shape_of", lambda name, *_: costs.Shape(32, 960, next(n for k, n in sizes.items() if k in name))
+    )
+    monkeypatch.setattr("ncm_lib.core.store.Store.finished", lambda *_: False)
+    long = [name for name, stage in took.items() if stage["seconds"] > 200 and name != "saes"]
+    ratios = plan_table(long, open_job("laptop"), 5.5e10).seconds / [took[name]["seconds"] for name in long]
+    assert len(long) >= 10 and ratios.between(0.5, 2).mean() >= 0.8

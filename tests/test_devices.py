@@ -1,0 +1,92 @@
+"The torch paths equal the NumPy ones, on a GPU where there is one; running out of memory changes nothing."
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import torch
+from conftest import ncm
+from sklearn.metrics import adjusted_rand_score
+
+from ncm_lib.atlas.latent_space import _moments, _row_blocks, decompose
+from ncm_lib.atlas.parcels import cluster_latents, planted_latents
+from ncm_lib.core import settings
+from ncm_lib.core.generation import Generator
+from ncm_lib.core.hooks import adding, answer_scores
+from ncm_lib.core.models import load_model
+from ncm_lib.core.recording import Recorder
+from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.core.trees import Query, Tree
+from ncm_lib.human.encoding import cross_validate
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+
+
+@devices
+def test_svd_clustering_and_ridge_in_torch(device):
+    x = sp.random_array((300, 40), density=0.2, format="csr", rng=0)
+    ours, theirs = (decompose(x, 0.8, 10, device=each) for each in (device, None))
+    np.testing.assert_allclose(ours.loadings, theirs.loadings, atol=2e-3)
+    z, layers, _ = planted_latents(600, 64, 8)
+    assert adjusted_rand_score(*(cluster_latents(z, layers, 8, device=each).labels for each in (device, None))) > 0.99
+    for features in (z[:60], z[:60, :5]):
+        fits = (
+            cross_validate([features], z[:60, :2], np.zeros(60), [0.1, 10], 3, device=each) for each in (device, None)
+        )
+        np.testing.assert_allclose(*(fit.chosen for fit in fits), atol=1e-3)
+
+
+def test_row_blocks_cover_the_matrix():
+    x = sp.random_array((101, 7), density=0.5, format="csr", rng=0)
+    assert (sp.vstack(list(_row_blocks(x, 20))) != x).nnz == 0
+    np.testing.assert_allclose(_moments(x), [x.toarray().mean(0), (x.toarray() ** 2).mean(0)])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "overrides", "dtype"), [(True, "", "bfloat16"), (True, "device=cpu", "float32"), (False, "", "float32")]
+)
+def test_the_precision_follows_the_device(gpu, overrides, dtype, monkeypatch):
+    monkeypatch.setattr(settings, "has_gpu", lambda: gpu)
+    assert load_settings("quick", overrides).dtype == dtype
+
+
+def work(model):
+    items = {i: model.encode(f"Question {i}?", f"Answer {i} it is.") for i in range(7)}
+    vectors = [{1: adding(torch.full((32,), i / 10, device=model.device))} for i in range(7)]
+    return [
+        torch.cat([batch.streams[2] for batch in Recorder(model, [2], 4096)(items)]).cpu(),
+        answer_scores(model, items[0], vectors).cpu(),
+        [reply.surprise for (reply,) in Generator(model)([item.ids for item in items.values()], 1)],
+        [each.log_p for each in Tree(model)(Query(item.ids, [[5]]) for item in items.values())],
+    ]
+
+
+def test_a_batch_halves_until_it_fits(tiny):
+    refused, room = [], 48
+
+    def scarce(block, inputs):
+        if inputs[0].shape[:2].numel() > room:
+            refused.append(inputs[0].shape)
+            raise torch.OutOfMemoryError
+
+    with tiny.blocks[1].register_forward_pre_hook(scarce):
+        found, room = work(tiny), 1
+        with pytest.raises(NcmError, match="single item"):
+            list(Recorder(tiny, [2])({0: tiny.encode("Why?", "Because.")}))
+    assert len(refused) > 4
+    for ours, theirs in zip(found, work(tiny), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@cuda
+def test_a_gpu_gives_what_a_cpu_gives(tiny):
+    for ours, theirs in zip(work(load_model("tiny", device="cuda")), work(tiny), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@cuda
+def test_the_smoke_chain_on_a_gpu(tmp_path):
+    done = ncm("run", "--profile", "smoke", "--set", "dtype=auto", "--out", tmp_path)
+    assert done.returncode == 0 and '"bfloat16"' in (tmp_path / "figures/smoke/tables/provenance.json").read_text(), (
+        done.stderr
+    )
