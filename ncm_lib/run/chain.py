@@ -75,7 +75,7 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #527cac9d
+# %% ../../nbs/6_run/61_chain.ipynb #e2385a5b
 # Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds.
 _LAUNCH = (
     "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
@@ -117,7 +117,9 @@ class Kernel:
         if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > 1.5 * 2**30:
             self.close()
         self.manager = self.manager or own_kernel()()
-        reset = nbformat.v4.new_code_cell("%reset -f\n%reset -f in\n__import__('gc').collect();")
+        reset = nbformat.v4.new_code_cell(
+            "%reset -f\n%reset -f in\n__import__('gc').collect(), __import__('gc').freeze();"
+        )
         (client := NotebookClient(nbformat.v4.new_notebook(cells=[reset]), km=self.manager)).execute()
         if client.kc:
             client.kc.stop_channels()

@@ -69,13 +69,13 @@ def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
     left = [v - np.polyval(np.polyfit(size, v, 1), size) for v in (x, y)]
     yield row("correlation", "pearson_given_size", Estimate(np.corrcoef(left)[0, 1], n=n), **about)
 
-# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #16eb5ed0
+# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #07b975d6
 _NOTICING, _EXPLAINING = ["detection", "localisation", "comparison"], ["identification", "attribution"]
 
 
 def hypotheses(models: pd.DataFrame) -> dict[str, tuple[str, str]]:
     "Each hypothesis's verdict and reason, from a row for each model: its statuses, step_one_high and parameters."
-    statuses = models.reindex(columns=_NOTICING + _EXPLAINING).fillna("not run").astype(str)
+    statuses = models.reindex(columns=_NOTICING + _EXPLAINING).astype("string").fillna("not run")
     fails, notices = models.step_one_high < 0.1, statuses[_NOTICING].map(lambda s: s.startswith("present")).any(axis=1)
     if len(able := statuses[fails & notices]):
         why = f"{able.index[0]} notices injections and cannot reason"
