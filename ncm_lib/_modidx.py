@@ -1791,6 +1791,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'ncm_lib/self_knowledge/sidecar.py'),
                                                 'ncm_lib.self_knowledge.sidecar._flat': ( '4_self_knowledge/sidecar.html#_flat',
                                                                                           'ncm_lib/self_knowledge/sidecar.py'),
+                                                'ncm_lib.self_knowledge.sidecar._read': ( '4_self_knowledge/sidecar.html#_read',
+                                                                                          'ncm_lib/self_knowledge/sidecar.py'),
                                                 'ncm_lib.self_knowledge.sidecar.draw': ( '4_self_knowledge/sidecar.html#draw',
                                                                                          'ncm_lib/self_knowledge/sidecar.py'),
                                                 'ncm_lib.self_knowledge.sidecar.reader_hash': ( '4_self_knowledge/sidecar.html#reader_hash',

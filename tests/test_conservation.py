@@ -11,6 +11,7 @@ from test_saes import make
 
 from ncm_lib.atlas.dictionaries import Dictionary
 from ncm_lib.core.settings import load_settings
+from ncm_lib.core.store import Artefact
 from ncm_lib.core.verdicts import decide
 from ncm_lib.results import matching, scaling
 from ncm_lib.results.influence import influence
@@ -67,11 +68,13 @@ def test_synthetic_strings_are_held_out_and_sorted_rightly():
     assert rows[:, 7:].tolist() == [sorted(each) for each in rows[:, 1:6].tolist()]
 
 
-def test_the_size_benchmark_recovers_its_parcels():
-    job = open_job("smoke")
-    table = scaling.run(job.settings, job.store).tables["scaling"]
-    found = table.query("sentences == 5000 and method == 'all'").set_index("metric").value
-    assert found.ari_with_planted > 0.9 and 0.008 < found.firing_rate < 0.012 and scaling.draw({"scaling": table})
+def test_the_size_benchmark_recovers_its_parcels(tmp_path):
+    s, work = load_settings("smoke"), Artefact(tmp_path)
+    scaling.write_planted(work, *s.scaling_shape, seed=0)
+    work.write("settings.json", s.model_dump())
+    scaling._job(str(tmp_path))
+    _, found = work.read("found.json")
+    assert found["ari_with_planted"] > 0.9 and 0.008 < found["firing_rate"] < 0.012
 
 
 def test_a_plan_lists_all_that_is_missing(tmp_path, capsys):

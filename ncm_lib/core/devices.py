@@ -29,8 +29,9 @@ def accelerator(device: str = "auto") -> str | None:
     "The GPU for array work, or None to use NumPy."
     return None if (chosen := pick_device(device)) == "cpu" else chosen
 
-# %% ../../nbs/0_core/03a_devices.ipynb #2d127757
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+# %% ../../nbs/0_core/03a_devices.ipynb #5b90f6cc
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def halving(work: Callable[[Sequence[_Item]], _Result], items: Sequence[_Item], size: int = 0) -> Iterator[_Result]:

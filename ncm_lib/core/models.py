@@ -90,7 +90,7 @@ def _pretrained(name: str, revision: str, dtype: str, spread: bool) -> tuple[Any
     except (OSError, ValueError) as error:
         raise NcmError(f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]}") from error
 
-# %% ../../nbs/0_core/03_models.ipynb #df688dfe
+# %% ../../nbs/0_core/03_models.ipynb #a95ce2f1
 def load_model(
     name: str,  # a Hugging Face name, a folder, or "tiny"
     *,
@@ -116,9 +116,10 @@ def load_model(
 def model_for(settings: Settings, name: str = "", plain: bool = False) -> LanguageModel:
     "The model that a run studies, or another one under the same limits. `plain` leaves out any chat template."
     main = name in ("", settings.model)
-    options = {key: getattr(settings, key) for key in ("max_tokens", "device", "dtype")}
+    options: dict[str, Any] = {key: getattr(settings, key) for key in ("max_tokens", "device", "dtype")}
     options |= {"revision": settings.revision, "text_format": settings.text_format} if main else {}
-    return load_model(name or settings.model, **options | ({"text_format": "plain"} if plain else {}))
+    options |= {"text_format": "plain"} if plain else {}
+    return load_model(name or settings.model, **options)
 
 
 def weight_sample(model: LanguageModel) -> np.ndarray:

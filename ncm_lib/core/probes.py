@@ -61,7 +61,7 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
     def predict(self, x: np.ndarray) -> np.ndarray:
         return (self.decision_function(x) > 0).astype(int)
 
-# %% ../../nbs/0_core/05a_probes.ipynb #4f1842e8
+# %% ../../nbs/0_core/05a_probes.ipynb #70f04e09
 def best_layer(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[int, LinearProbe]:
     "The index of the best layer in items x layers x width, and its probe."
     return min(enumerate(LinearProbe().fit(each, y, groups) for each in x.swapaxes(0, 1)), key=lambda f: f[1].loss_)
@@ -69,7 +69,7 @@ def best_layer(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[int, L
 
 def layered_scores(x: np.ndarray, y: np.ndarray, groups: np.ndarray, folds: Folds) -> tuple[np.ndarray, list[int]]:
     "Held-out logits, and the layer that each fold chose."
-    scores, layers = np.zeros(len(y)), []
+    scores, layers = np.zeros(len(y)), list[int]()
     for train, test in folds:
         layer, probe = best_layer(x[train], y[train], groups[train])
         scores[test], layers = probe.decision_function(x[test, layer]), [*layers, layer]

@@ -17,14 +17,14 @@ from .influence import INFLUENCE_PANEL
 from .matching import MATCHING_PANELS
 from .synthetic import synthetic_panels
 
-# %% ../../nbs/5_results/50_conservation.ipynb #129196bd
+# %% ../../nbs/5_results/50_conservation.ipynb #ec9ec978
 @stage("conservation")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the three studies' summary rows."
     table = pd.concat(store.load(name, settings).tables[name] for name in ("matching", "synthetic", "influence"))
     out.write("tables/conservation.parquet", table[table.metric != "pair_H"].dropna(axis=1, how="all"))
 
-
+# %% ../../nbs/5_results/50_conservation.ipynb #65d5342e
 def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["conservation"]
     smallest, trained = (table.model[table.study == name].iloc[-1] for name in ("basis", "synthetic"))

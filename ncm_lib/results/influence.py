@@ -46,7 +46,7 @@ def influence(
     answer_scores(model, item, variants, batch_tokens=batch_tokens)
     return (found[k] - found[:k]).sum(1)[:, :k].cpu().numpy()
 
-# %% ../../nbs/5_results/50e_influence.ipynb #60217768
+# %% ../../nbs/5_results/50e_influence.ipynb #5ad2cdc0
 def _rows(measured: np.ndarray, predictors: dict[str, np.ndarray], reachable: np.ndarray, s: Settings) -> Iterator[Row]:
     sources = [p for p, row_ in enumerate(reachable) if row_.sum() > 2 and np.abs(measured[p, row_]).max() > 1e-5]
 
@@ -79,7 +79,7 @@ def _rows(measured: np.ndarray, predictors: dict[str, np.ndarray], reachable: np
         verdict=verdict(lead),
     )
 
-
+# %% ../../nbs/5_results/50e_influence.ipynb #68d92418
 @stage("influence")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate every parcel on held-out answers."

@@ -68,9 +68,10 @@ def matched_rows(method: str, similarity: np.ndarray, truth: np.ndarray, s: Sett
         row(f"{method}, permuted", "matched_r", null_band(null), **about),
     ]
 
-# %% ../../nbs/5_results/50c_matching.ipynb #ee81e840
+# %% ../../nbs/5_results/50c_matching.ipynb #1661dbaf
 def _activation_rows(a: View, b: View, s: Settings, **about: str) -> Iterator[Row]:
-    yield from matched_rows("by activation", *correlations(a, b), s, **about)
+    choosing, testing = correlations(a, b)
+    yield from matched_rows("by activation", choosing, testing, s, **about)
     means = []
     for seed, which in enumerate(("parcels", "random")):
         choosing, testing = correlations(a, b, which)

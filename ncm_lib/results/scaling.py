@@ -49,7 +49,7 @@ def write_planted(out: Artefact, sentences: int, layers: int, width: int, k: int
         out.write(f"shards/{number:06}.parquet", pd.DataFrame({"heldout": np.zeros(size, bool)}))
     out.write("columns.safetensors", {"layers": np.arange(layers).repeat(width), "truth": truth})
 
-# %% ../../nbs/5_results/54_scaling.ipynb #7f72e377
+# %% ../../nbs/5_results/54_scaling.ipynb #ca8793cc
 def _job(folder: str) -> None:
     work, seconds, clock = Artefact(Path(folder)), {}, [time.perf_counter()]
 
@@ -93,7 +93,7 @@ def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
     yield from (row(step, "seconds", value) for step, value in (seconds | {"all": sum(seconds.values())}).items())
     yield from (row("all", name, value) for name, value in (facts | {"peak_gigabytes": peak / 1e9}).items())
 
-
+# %% ../../nbs/5_results/54_scaling.ipynb #c58200f3
 @stage("scaling")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time the job at a tenth of the sentences, and at all of them."

@@ -182,18 +182,19 @@ def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     assert tokens["plain"] == tokens["monitored"]
     return [row("monitor", "time_over_generation", mean_interval(seconds.monitored / seconds.plain))]
 
-# %% ../../nbs/5_results/53_speed.ipynb #d2fe7dd0
+# %% ../../nbs/5_results/53_speed.ipynb #d3928ea4
 def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
     model, rng = load_model(s.speed_model, device=s.device), np.random.default_rng(0)
     sidecar = Sidecar(
         {"layer": len(model.blocks) // 2}, {k: rng.normal(size=model.width + 1) for k in ("program", "line")}, model
     )
-    task, options = ("Write a Python function that sorts a list by insertion.", "", 32), {"min_new_tokens": 32}
+    task = "Write a Python function that sorts a list by insertion."
+    options: dict[str, Any] = {"max_tokens": 32, "min_new_tokens": 32}
     contenders = {
-        "plain": lambda: write_code(model, *task, **options),
-        "sidecar": lambda: sidecar.generate(*task, **options),
+        "plain": lambda: write_code(model, task, **options),
+        "sidecar": lambda: sidecar.generate(task, **options),
     }
-    sidecar.generate(*task, **options)  # warm up
+    sidecar.generate(task, **options)  # warm up
     seconds = pd.concat(_race(dict(list(contenders.items())[::order]), 4 * s.speed_repeats)[0] for order in (1, -1))
     return [row("sidecar", "time_over_plain_code", mean_interval(seconds.sidecar / seconds.plain))]
 

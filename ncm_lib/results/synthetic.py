@@ -81,7 +81,7 @@ def _checkpoint(model: LanguageModel, s: Settings) -> Iterator[tuple[str, str, f
             np.mean([adjusted_mutual_info_score(unseen[task == t, 0], top[task == t]) for t in set(task)]),
         )
 
-# %% ../../nbs/5_results/50d_synthetic.ipynb #6477e029
+# %% ../../nbs/5_results/50d_synthetic.ipynb #05ae354b
 def _train(size: str, seed: int, s: Settings) -> pd.DataFrame:
     (blocks, width), rng, rows = map(int, size.split("x")), np.random.default_rng([s.seed, seed]), []
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(4, width // 64)}
@@ -110,7 +110,7 @@ def _train(size: str, seed: int, s: Settings) -> pd.DataFrame:
         optimiser.zero_grad()
     return pd.DataFrame(rows, columns=["step", "method", "metric", "value"]).assign(seed=seed)
 
-
+# %% ../../nbs/5_results/50d_synthetic.ipynb #bcd85a2c
 def _rows(runs: pd.DataFrame) -> Iterator[Row]:
     for (method, metric, step), t in runs.groupby(["method", "metric", "step"]):
         yield row(method, metric, mean_interval(t.value), step=step)

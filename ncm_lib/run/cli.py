@@ -97,13 +97,13 @@ def _add_detector(command: argparse.ArgumentParser) -> None:
     command.add_argument("--name", default="failure", help="what the label marks")
     command.add_argument("--out", default="detector.safetensors", metavar="FILE", help="default: %(default)s")
 
-# %% ../../nbs/6_run/62_cli.ipynb #51d0f69c
+# %% ../../nbs/6_run/62_cli.ipynb #b10d8f46
 def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=_metacognition)
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-
+# %% ../../nbs/6_run/62_cli.ipynb #34c015c7
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)

@@ -65,7 +65,7 @@ def missing_endpoint(s: Settings) -> Iterator[str]:
         except (openai.APIError, AttributeError, TypeError):
             return  # it answers, though it does not list its models
 
-# %% ../../nbs/6_run/66_plan.ipynb #f4e5af8c
+# %% ../../nbs/6_run/66_plan.ipynb #0d10e0e5
 def flops(s: Settings) -> float:
     if s.dtype == "bfloat16" or s.device != "cpu" and has_gpu():
         return 2e13
@@ -94,7 +94,7 @@ def plan_table(stages: Sequence[str], job: Job, speed: float) -> pd.DataFrame:
         )
     return pd.DataFrame(rows, columns=["stage", "state", "memory", "disk", "seconds", "took"])
 
-
+# %% ../../nbs/6_run/66_plan.ipynb #0847b663
 def plan(names: Sequence[str], job: Job) -> str:
     "The plan, as text."
     s, speed = job.settings, flops(job.settings)

@@ -26,7 +26,7 @@ from .lines import line_rows
 from .response_probes import STATIC, Programs, held_out_scores, probe_rows
 from .transfer import Study, transfer_rows
 
-# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #9004a9e4
+# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #5d487519
 def _condition_rows(everything: Programs, condition: str, s: Settings, store: Store) -> Iterator[Row]:
     p, source = everything[everything.table.condition == condition], store.load("programs", s)
     counts = np.bincount(p.y, minlength=2)
@@ -67,7 +67,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         tables.append(out.read(f"{condition}.parquet"))
     out.write("tables/code_probes.parquet", pd.concat(tables, ignore_index=True))
 
-
+# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #923b349b
 def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["code_probes"]
     shown = next(iter(table.condition[table.metric == "auroc"]), "natural")

@@ -65,7 +65,7 @@ def _either_way(each: Row) -> Row:
     flipped = {"value": -each["value"], "low": -each["high"], "high": -each["low"]}
     return each | flipped if each["value"] < 0 else each
 
-# %% ../../nbs/4_self_knowledge/40g_comparisons.ipynb #add276f9
+# %% ../../nbs/4_self_knowledge/40g_comparisons.ipynb #5d8d052f
 def size_rows(observers: Sequence[Observer]) -> Iterator[Row]:
     families: dict[str, list[tuple[float, np.ndarray]]] = {}
     for o in observers:
@@ -86,7 +86,8 @@ def size_rows(observers: Sequence[Observer]) -> Iterator[Row]:
         families.setdefault(o.about["family"], []).append((np.log10(o.about["parameters"]), whole))
     if all(o.about["parameters"] < 7e9 for o in observers):
         yield untestable("size", "A large model is overconfident on hard items only", "no model of 7B or more")
-    slopes = {name: np.polyfit(*zip(*m, strict=True), 1)[0] for name, m in families.items() if len(dict(m)) > 1}
+    sized = {name: dict(members) for name, members in families.items() if len(dict(members)) > 1}
+    slopes = {name: np.polyfit(list(each), np.array(list(each.values())), 1)[0] for name, each in sized.items()}
     for name, slope in slopes.items():
         yield claim("size", "Overconfidence falls with size", "fall_per_decade", -slope, n, model=name)
     if not slopes:
@@ -144,7 +145,7 @@ def domain_rows(o: Observer) -> Iterator[Row]:
         each = _either_way(_difference("domains", text, "m_diff", *sides, t.domain.isin([a, b]).sum(), **o.about))
         yield each | {"d_prime_gap": gaps[i, j]} | ({"reason": "d' cannot be matched"} if gaps[i, j] > 0.2 else {})
 
-# %% ../../nbs/4_self_knowledge/40g_comparisons.ipynb #f5f476ef
+# %% ../../nbs/4_self_knowledge/40g_comparisons.ipynb #29ed0ca7
 def post_training_rows(pair: Sequence[Observer]) -> Iterator[Row]:
     text = "Post-training lowers {} in STEM"
     if len(pair) < 2:
@@ -159,8 +160,9 @@ def post_training_rows(pair: Sequence[Observer]) -> Iterator[Row]:
                 more = {"kind": kind, "domain": field_name, "reason": reasons.get(metric, "")}
                 yield row("same prompts", metric, from_draws(values[metric], n // 2), **about, **more)
         yield _difference("post-training", text.format(metric), metric, inside[0], inside[1], n // 2, **about)
-        losses = [({metric: a[0][metric] - b[0][metric]}, a[1] | b[1]) for a, b in (inside, outside)]
-        yield _difference("post-training", text.format(metric) + " more than elsewhere", metric, *losses, n, **about)  # type: ignore[call-arg]
+        stem_loss, other_loss = (({metric: a[0][metric] - b[0][metric]}, a[1] | b[1]) for a, b in (inside, outside))
+        wider = text.format(metric) + " more than elsewhere"
+        yield _difference("post-training", wider, metric, stem_loss, other_loss, n, **about)
 
 # %% ../../nbs/4_self_knowledge/40g_comparisons.ipynb #03dc689b
 def risk_curve(correct: np.ndarray, confidence: np.ndarray, w: np.ndarray, coverages: np.ndarray) -> np.ndarray:

@@ -107,7 +107,7 @@ def _withdrawals(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFram
     margins = np.reshape([-np.diff(each.log_p) for each in tree(queries)], (len(trials), len(PENALTIES), 2))
     return pd.DataFrame(margins @ [0.5, -0.5], trials.index, [f"keep {penalty}" for penalty in PENALTIES])
 
-# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #db594ba8
+# %% ../../nbs/4_self_knowledge/40d_confidence.ipynb #adf1323b
 def _ask(
     model: LanguageModel, trials: pd.DataFrame, s: Settings, layers: Sequence[int], offers: int
 ) -> tuple[pd.DataFrame, np.ndarray]:
@@ -136,7 +136,7 @@ def _sittings(s: Settings) -> dict[tuple[str, bool], bool]:
 @stage("confidence")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store every model's decisions, confidence and hidden states."
-    s, tables = settings, []
+    s, tables = settings, list[pd.DataFrame]()
     trials = two_choice_trials(s.choice_trials, s.invented_trials, s.seed)
     trials["may_pass"] = trials.invented | (trials.index < 2 * s.invented_trials)
     for number, ((name, plain), full) in enumerate(_sittings(s).items()):

@@ -54,7 +54,7 @@ def _under(weights: np.ndarray, confidence: np.ndarray, cell: np.ndarray) -> dic
         "counts": np.stack([np.hstack([bins[:, ::-1, a], bins[:, :, b]]) for a, b in [(2, 1), (0, 3)]], axis=1),
     }
 
-# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #985a5e45
+# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #615ad1f4
 def measure_draws(
     correct: np.ndarray, confidence: np.ndarray, response: np.ndarray | None, weights: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -81,7 +81,7 @@ def measure_draws(
         d, mu, (reason, *_) = fit_counts(counts)
         found |= {"d_prime": d, "meta_d": mu, "m_ratio": mu / np.where(d == 0, np.nan, d), "m_diff": mu - d}
         weak = "d' is below 0.5" if d[0] < 0.5 else "fewer than 50 errors" if errors < 50 else ""
-        reasons |= dict.fromkeys(["meta_d", "m_diff", "d_prime"][: 2 * bool(reason) + int(np.isnan(d[0]))], reason)
+        reasons |= {name: reason for name in ("d_prime", "meta_d", "m_diff") if np.isnan(found[name][0])}
         reasons |= {"m_ratio": reason or weak} if reason or weak else {}
     return {name: values * (np.nan if name in reasons else 1) for name, values in found.items()}, reasons
 

@@ -65,7 +65,7 @@ def _withdrawal_rows(o: Observer) -> Iterator[Row]:
     text, fall = "The model skips more under a larger penalty", weighted_mean(low - high, w)
     yield claim("own control", text, "log_odds_difference", fall, len(t))
 
-# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #3f076efe
+# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #6ccca629
 def _rows(s: Settings, store: Store) -> Iterator[Row]:
     source = store.load("confidence", s)
     sittings = [trials for _, trials in source.read("trials.parquet").groupby("sitting")]
@@ -73,7 +73,8 @@ def _rows(s: Settings, store: Store) -> Iterator[Row]:
     own, paired = ([o for o in observers if o.trials.paired.any() == side] for side in (False, True))
     for o, trials in zip(progress(own, "models"), sittings, strict=False):
         for name in o.channels:
-            yield from measure_rows(*o.measures(name), len(o.trials), method=name, **o.about)
+            found, reasons = o.measures(name)
+            yield from measure_rows(found, reasons, len(o.trials), method=name, **o.about)
         yield from _invented_rows(trials, o, s)
         if len(o.channels) > 1:
             yield from (*comparisons.channel_rows(o), *comparisons.abstention_rows(o))

@@ -36,7 +36,7 @@ from .writing import Coder, ending, opening, places
 
 Programs = Iterator[dict[str, Any]]
 
-# %% ../../nbs/4_self_knowledge/42e_programs.ipynb #22e44ffb
+# %% ../../nbs/4_self_knowledge/42e_programs.ipynb #8d003b2f
 def _sample(ask: Prompter, tasks: Sequence[Task], s: Settings, seed: int) -> list[list[str | None]]:
     "Each task's bodies, with None for one that ran out of tokens."
     bodies: list[list[str | None]] = [[body for body, _ in task.given] for task in tasks]
@@ -54,7 +54,7 @@ def _sample(ask: Prompter, tasks: Sequence[Task], s: Settings, seed: int) -> lis
 
 def _natural(task: Task, bodies: Sequence[str | None], sandbox: Sandbox, s: Settings) -> Programs:
     outcome = functools.cache(lambda body: sandbox(task.start + body, task.tests))
-    known, seen, found = {body: "passed" if ok else "failed" for body, ok in task.given}, set(), []
+    known, seen, found = {body: "passed" if ok else "failed" for body, ok in task.given}, set(), list[dict[str, Any]]()
     for i, body in enumerate(bodies):
         tree = parsed(task.start + body) if body else None
         if body is None or not code_lines(body):

@@ -64,7 +64,7 @@ def write_code(model: LanguageModel, prompt: str, start: str = "", max_tokens: i
     written = model.network.generate(ids, max_new_tokens=max_tokens, stopping_criteria=[finished], **settings)
     return written[0, ids.shape[1] :].tolist()
 
-# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #c3185647
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #43d954b2
 SIDECAR_FORMAT = 1
 
 
@@ -72,6 +72,17 @@ def reader_hash(model: LanguageModel) -> str:
     return digest([sorted(model.tokenizer.get_vocab().items()), model.encode.chat])
 
 
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            info = json.loads(file.metadata()["sidecar"])
+            if info["format"] <= SIDECAR_FORMAT:
+                return info, {name: file.get_tensor(name) for name in ("program", "line", "weight_sample")}
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise NcmError(f"{path} is not a saved sidecar ({error}).") from error
+    raise NcmError(f"{path} has format {info['format']}, and this release reads {SIDECAR_FORMAT}. Upgrade ncm_lib.")
+
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #60b99409
 @dataclass(eq=False, repr=False)
 class Sidecar:
     "Probes of one model's code: for the whole program, and for each line."
@@ -120,14 +131,7 @@ class Sidecar:
 
     @classmethod
     def load(cls, path: str | Path) -> "Sidecar":
-        try:
-            with safetensors.safe_open(Path(path).expanduser(), "numpy") as file:
-                info = json.loads(file.metadata()["sidecar"])
-                if info["format"] <= SIDECAR_FORMAT:
-                    return cls(info, {name: file.get_tensor(name) for name in ("program", "line", "weight_sample")})
-        except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-            raise NcmError(f"{path} is not a saved sidecar ({error}).") from error
-        raise NcmError(f"{path} has format {info['format']}, and this release reads {SIDECAR_FORMAT}. Upgrade ncm_lib.")
+        return cls(*_read(Path(path).expanduser()))
 
     def __repr__(self) -> str:
         return "Sidecar for {model}, block {layer}, fitted on {n} {condition} programs".format(**self.info)

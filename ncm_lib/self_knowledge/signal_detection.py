@@ -24,14 +24,14 @@ def cell_probabilities(theta: np.ndarray, relative_c: np.ndarray) -> np.ndarray:
         sides.append(-np.diff(beyond, prepend=1, append=0))
     return np.concatenate([sides[0][..., ::-1], sides[1]], axis=-1).clip(1e-300)
 
-# %% ../../nbs/4_self_knowledge/40a_signal_detection.ipynb #f312dce8
+# %% ../../nbs/4_self_knowledge/40a_signal_detection.ipynb #bbceab3f
 def _step(theta: np.ndarray, counts: np.ndarray, relative_c: np.ndarray) -> np.ndarray:
     def log_likelihood(at: np.ndarray) -> np.ndarray:
         return (counts * np.log(cell_probabilities(at, relative_c))).sum((1, 2))
 
     p, size = cell_probabilities(theta, relative_c).clip(1e-12), theta.shape[1]
     moved = [[cell_probabilities(theta + h * e, relative_c) for e in np.eye(size)] for h in (1e-5, -1e-5)]
-    slope = np.subtract(*moved) / 2e-5
+    slope = np.subtract(moved[0], moved[1]) / 2e-5
     totals = counts.reshape(len(counts), 2, 2, -1).sum(-1).repeat(counts.shape[-1] // 2, axis=-1)
     information = np.einsum("ifsc,jfsc->fij", slope * totals / p, slope) + 1e-6 * np.eye(size)
     step = np.linalg.solve(information, np.einsum("ifsc,fsc->fi", slope, counts / p)[..., None])[..., 0]
@@ -51,7 +51,7 @@ def _fit(counts: np.ndarray, d: np.ndarray, c: np.ndarray) -> np.ndarray:
     theta[moving] = np.nan
     return theta[:, 0]
 
-# %% ../../nbs/4_self_knowledge/40a_signal_detection.ipynb #1b74f3d5
+# %% ../../nbs/4_self_knowledge/40a_signal_detection.ipynb #ab568489
 class MetaD(NamedTuple):
     "The fit. What cannot be estimated is NaN, and `reason` says why."
 
@@ -78,7 +78,8 @@ def fit_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "d' is zero": np.abs(d) < 1e-6,
     }
     reasons, mu = np.select(list(faults.values()), list(faults), "").astype(object), np.full(len(d), np.nan)
-    mu[good] = _fit(padded[good], d[good], c[good]) if (good := reasons == "").any() else []
+    good = reasons == ""
+    mu[good] = _fit(padded[good], d[good], c[good])
     reasons[good & np.isnan(mu)] = "the fit did not converge"
     return np.where(absent, np.nan, d), mu, reasons
 

@@ -50,7 +50,7 @@ class Study:
         strata = pd.factorize(self.p.table.set + self.fold.astype(str))[0]
         return weighted_auroc(self.p.y[target], scores[target], strata[target], self.w[:, target])
 
-# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #490c2374
+# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #c19d82ee
 def _moved(kind: str, name: str, foreign: np.ndarray, own: np.ndarray, n: int) -> Iterator[Row]:
     yield row("trained elsewhere", "transfer_auroc", from_draws(foreign, n), name=name, kind=kind)
     yield row("trained on the target", "transfer_auroc", from_draws(own, n), name=name, kind=kind)
@@ -63,9 +63,8 @@ def transfer_rows(study: Study, mutants: Programs | None, seed: int) -> Iterator
     sets = {name: (t.set == name).to_numpy() for name in t.set.unique()}
     probes, primary = {name: study.probes(p[mask]) for name, mask in sets.items()}, study.probes(p)
     for a, b in itertools.permutations(sets, 2):
-        yield from _moved(
-            "task set", f"{a} to {b}", *(study.auroc(probes[each], sets[b]) for each in (a, b)), sets[b].sum()
-        )
+        foreign, own = (study.auroc(probes[each], sets[b]) for each in (a, b))
+        yield from _moved("task set", f"{a} to {b}", foreign, own, sets[b].sum())
     if len(sets) < 2:
         yield untestable("transfer", "The probe transfers between task sets", "there is one set")
     for name in t.domain[t.domain != ""].unique():
