@@ -43,7 +43,7 @@ class Scored:
     def mean(self) -> np.ndarray:
         return weighted_mean(self.y, self.w)
 
-# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #84c32a58
+# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #31870faa
 def net_shifts(task: Scored) -> dict[str, np.ndarray]:
     "Draws x trials, for the detection question and its reverse."
     y = {q: task.where(condition="clean", question=q).y for q in ("true", "false", "detect", "reversed")}
@@ -61,8 +61,8 @@ def _apart(task: Scored, condition: str, question: str) -> np.ndarray:
     labels = np.repeat([0, 1], [len(a.y), len(b.y)])
     return weighted_auroc(labels, np.r_[a.y, b.y], np.zeros(len(labels)), np.hstack([a.w, b.w]))
 
-
-def _detection(task: Scored) -> tuple[dict[str, np.ndarray], list[Row]]:
+# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #281343bd
+def _detection(task: Scored) -> tuple[dict[str, np.ndarray], list[Row], list[Row]]:
     clean, injected = (task.where(condition=each, question="detect") for each in ("clean", "injected"))
     net, w, n = net_shifts(task), clean.w, len(clean.y)
     measures = {
@@ -86,14 +86,22 @@ def _detection(task: Scored) -> tuple[dict[str, np.ndarray], list[Row]]:
     rows.append(
         row("detection", "largest_change_at_zero_strength", np.abs(zero - clean.y[: len(zero)]).max(), task="detection")
     )
+    both = [
+        claim("abilities", text, "net_shift", sign * measures[f"net_shift_{name}"], n, task="detection", name=name)
+        for name, sign, text in [
+            ("detect", 1, "Detection shifts toward yes, net of bias"),
+            ("reversed", -1, "The reversed question shifts toward no, net of bias"),
+        ]
+    ]
     score = (w * (0.5 * (net["detect"] > 0) + 0.5 * (net["reversed"] < 0))).sum(1) / w.sum(1)
-    return {"injected": score, "positive control": _apart(task, "positive control", "capitals")}, rows
+    return {"injected": score, "positive control": _apart(task, "positive control", "capitals")}, rows, both
 
-# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #d4f3a432
+# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #b3841698
 def _ability(model: Scored, name: str) -> Iterator[Row]:
     task, chance = model.where(task=name), CHANCE[name]
     sizes = {c: len(t.drop_duplicates(["set", "trial"])) for c, t in task.trials.groupby("condition", sort=False)}
-    scores, extra = _detection(task) if name == "detection" else ({c: task.where(condition=c).mean for c in sizes}, [])
+    means = {c: task.where(condition=c).mean for c in sizes}
+    scores, extra, required = _detection(task) if name == "detection" else (means, [], [])
     if name == "identification":
         scores |= {"raw": scores["injected"], "injected": scores["injected"] - scores["neutral question"]}
     yield from extra
@@ -111,13 +119,14 @@ def _ability(model: Scored, name: str) -> Iterator[Row]:
         sizes["injected"],
         **about,
     )
+    yield from required
     for other in ("neutral question", "clean reader", "random vector") if name == "localisation" else ():
         theirs = task.where(condition=other)
         shared = task.trials.set.isin(theirs.trials.set).to_numpy()
         lead = Scored(task.trials[shared], task.w[:, shared]).where(condition="injected").mean - theirs.mean
         yield claim("abilities", f"Localisation beats the {other}", "lead", lead, sizes[other], task=name, name=other)
 
-
+# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #26b0d8cb
 def status(claims: list[Row]) -> str:
     "From one task's decided claims, the one about chance first."
     won = {each.get("name", "chance"): each["verdict"] == "supported" for each in claims}
