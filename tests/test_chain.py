@@ -30,7 +30,7 @@ def test_the_chain_publishes_every_stage(chain, smoke):
     for name in ("parcels", "granularity", "stability", "connectome", "capability_map", "hierarchy"):
         for file in (f"{name}.png", f"{name}.pdf", f"tables/{name}.csv"):
             assert (smoke.figures / file).stat().st_size
-    for path in smoke.figures.glob("tables/*.csv"):
+    for path in set(smoke.figures.glob("tables/*.csv")) - {smoke.figures / "tables/claims.csv"}:
         assert list(pd.read_csv(path))[:8] == ["model", "dataset", "method", "metric", "value", "low", "high", "n"]
 
 

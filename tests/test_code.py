@@ -132,7 +132,14 @@ def planted(signal):
             h[1 + line, 0, 2] += signal * failed
             states.append(h.astype("float32"))
             rows.append(
-                [problem, problem, "failed" if failed else "passed", [line] * int(failed), -rng.random(5), rng.random(5)]
+                [
+                    problem,
+                    problem,
+                    "failed" if failed else "passed",
+                    [line] * int(failed),
+                    -rng.random(5),
+                    rng.random(5),
+                ]
             )
     fixed = {
         "line_ends": [np.arange(5)] * 300,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affiliations', 'Atlas', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #dba2a00a
+# %% ../../nbs/1_atlas/18_atlas.ipynb #fdf463b7
 import html
 import re
 import shutil
@@ -21,6 +21,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from .explorer import Coloured, Explorer
 from ..core.settings import NcmError, Settings
 from ..core.sources import model_revision
 from ..core.store import Artefact, Store, locked, stage
@@ -128,7 +129,7 @@ def _encode(model: "LanguageModel", question: str, answer: str) -> Any:
         warnings.warn(f"The pair was shortened to {len(item.ids)} tokens.", stacklevel=3)
     return item
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #274f7ada
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f35e36b1
 class _Instrument:
     "What an atlas does with its model. The model and SAEs are loaded on first use."
 
@@ -169,6 +170,10 @@ class _Instrument:
         item = _encode(self.model, question, answer)
         return [self.model.tokenizer.decode([item.ids[i]]) for i in item.counted]
 
+    def show(self, question: str, answer: str) -> Coloured:
+        "The answer, coloured by parcel."
+        return Coloured.of(self, question, answer)
+
     def steer(
         self,
         detector: Any,  # a `Detector` of the failure to steer away from
@@ -181,7 +186,7 @@ class _Instrument:
         "Steer generation toward the normative behaviour inside a `with` block."
         return detector._steering(self, strength, method, network, everywhere)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #f3cb6efb
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f3611fe6
 @dataclass(eq=False, repr=False, kw_only=True)
 class Atlas(_Instrument):
     "A model's parcels, with their descriptions, connections and capabilities."
@@ -220,6 +225,10 @@ class Atlas(_Instrument):
     def names(self) -> list[str]:
         "Each parcel's number and name."
         return [f"{p} {name}" for p, name in self.parcels.name.items()]
+
+    def explore(self, *, tokens: bool = True) -> Explorer:
+        "A page to search and click through. Promoted tokens need the model, unless the atlas has them."
+        return Explorer.of(self, tokens)
 
     def __repr__(self) -> str:
         sizes = f"{len(self.parcels)} parcels, {len(self.latents)} latents, {len(self.capabilities)} capabilities"

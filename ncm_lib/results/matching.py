@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'MATCHING_PANELS', 'View', 'correlations', 'matched_rows', 'run', 'draw']
 
-# %% ../../nbs/5_results/50c_matching.ipynb #0d7842e5
-import re
+# %% ../../nbs/5_results/50c_matching.ipynb #0448b473
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
 from sklearn.preprocessing import scale
 
-from ..atlas.granularity import stored_parcels
+from ..atlas.granularity import parse_rating, stored_parcels
 from ..atlas.latent_space import stored_activations
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
@@ -82,21 +81,17 @@ def _activation_rows(a: View, b: View, s: Settings, **about: str) -> Iterator[Ro
         about["study"], "Parcels match better than random parcels", "r_difference", means[0] - means[1], len(r), **about
     )
 
-# %% ../../nbs/5_results/50c_matching.ipynb #6b0c8a57
+# %% ../../nbs/5_results/50c_matching.ipynb #167cb1d5
 Judge = Callable[[Sequence[tuple[str, str]]], np.ndarray]
-
-
-def _rating(reply: str) -> float:
-    if not (found := re.search(r"Rating\W*(10|\d)(?!\d)", reply)):
-        raise ValueError("no rating from 0 to 10")
-    return int(found[1]) / 10
 
 
 def _judge(s: Settings, store: Store) -> Judge:
     text = "A: {}\nB: {}\nSame topic?"
     if s.annotator_url:
         ask, form = annotator_for(s, store).ask, text + " Reply with 'Rating: ' and a whole number from 0 to 10."
-        return lambda pairs: np.nan_to_num(np.array(ask([form.format(*p) for p in pairs], _rating, "Rating:"), float))
+        return lambda pairs: np.nan_to_num(
+            np.array(ask([form.format(*p) for p in pairs], parse_rating, "Rating:"), float)
+        )
     examples = [("cat, dog, pet", "puppy, kitten, fur", " Yes"), ("sum, plus, total", "river, lake, shore", " No")]
     tree = Tree(model := model_for(s), (), s.tree_tokens)
     prompt = Prompter(model, [(text.format(a, b), reply) for a, b, reply in examples])

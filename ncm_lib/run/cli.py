@@ -5,26 +5,28 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #30083549
+# %% ../../nbs/6_run/62_cli.ipynb #c298d79a
 import argparse
 import importlib
 import io
 import json
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
 from ..core.datasets import read_pairs, read_rows
-from ..core.settings import NcmError, load_settings, parse_overrides
+from ..core.settings import NcmError, load_settings, parse_overrides, shipped_folder
 from ..core.store import Store, locked
 from ..core.workers import connect
 from .chain import check_run, run_drivers, run_notebooks
 from .job import Job, open_job
+from .report import redraw, write_report
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #06918147
+# %% ../../nbs/6_run/62_cli.ipynb #bc2c7014
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
     job = open_job(args.profile, overrides, args.out)
@@ -35,7 +37,7 @@ def _run(args: argparse.Namespace) -> None:
         for problem in importlib.import_module("ncm_lib.run.plan").missing_endpoint(job.settings):
             print(f"Warning: a later stage may need this. {problem}", file=sys.stderr)
     run_notebooks(args.stages, job, overrides)
-    print(f"Figures and tables: {job.figures}\nExecuted notebooks: {job.runs}")
+    print(f"Figures and tables: {job.figures}\nExecuted notebooks: {job.runs}\nReport: {write_report(job)}")
 
 
 def _plan(args: argparse.Namespace) -> None:
@@ -44,6 +46,20 @@ def _plan(args: argparse.Namespace) -> None:
     print(plan(args.stages, open_job(args.profile, parse_overrides(args.set))))
 
 
+def _draw(args: argparse.Namespace) -> None:
+    redraw(args.stages, job := open_job(args.profile, parse_overrides(args.set), args.out))
+    print(f"Figures: {job.figures}\nReport: {write_report(job)}")
+
+
+def _copy(args: argparse.Namespace) -> None:
+    target = Path(args.folder).expanduser()
+    if taken := [target / name for name in ("nbs", "settings.ini") if (target / name).exists()]:
+        raise NcmError(f"{taken[0]} already exists. Choose another folder.")
+    shutil.copytree(shipped_folder() / "nbs", target / "nbs", ignore=shutil.ignore_patterns(".*"))
+    shutil.copy(shipped_folder() / "settings.ini", target)
+    print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
+
+# %% ../../nbs/6_run/62_cli.ipynb #d901f1c7
 def _atlas(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set) | {"battery": str(Path(args.file).expanduser().resolve())}
     overrides |= {"model": args.model} if args.model else {}
@@ -57,7 +73,9 @@ def _atlas(args: argparse.Namespace) -> None:
         run_drivers(stages, job)
         atlas = Atlas.load(job.store.load("atlas", job.settings).folder)
         atlas.save(root)
-    print(f"{atlas}\nFigures and tables: {job.figures}\nOpen it with: ncm_lib.Atlas.load({str(root)!r})")
+        atlas.explore().save(root / "explorer.html")
+    print(f"{atlas}\nExplorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
+    print(f"Open it with: ncm_lib.Atlas.load({str(root)!r})")
 
 
 def _detector(args: argparse.Namespace) -> None:
@@ -103,7 +121,7 @@ def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-# %% ../../nbs/6_run/62_cli.ipynb #34c015c7
+# %% ../../nbs/6_run/62_cli.ipynb #29d1dcb9
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -111,8 +129,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="execute the stage notebooks", epilog=f"Stages: {', '.join(STAGES)}.")
     atlas = commands.add_parser("atlas", help="build an atlas from your own question/answer pairs")
     plan = commands.add_parser("plan", help="list what a run needs, lacks and will cost")
+    draw = commands.add_parser("draw", help="redraw figures from the stored tables")
+    draw.add_argument("stages", nargs="*", metavar="STAGE", help="default: Figures 1 to 6")
+    copy = commands.add_parser("copy", help="copy the notebooks and settings.ini out for editing")
+    copy.add_argument("folder", metavar="DIR")
     read = commands.add_parser("read", help="print a file's pairs as understood, one JSON object a line")
-    for command, action in [(run, _run), (atlas, _atlas), (plan, _plan), (read, _read)]:
+    for command, action in [(run, _run), (atlas, _atlas), (plan, _plan), (draw, _draw), (copy, _copy), (read, _read)]:
         command.set_defaults(action=action)
     for command in (atlas, read):
         command.add_argument(
@@ -120,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="question, answer and optional dataset columns in CSV, TSV, JSON, JSON Lines, Parquet or xlsx",
         )
-    for command in (run, atlas, plan):
+    for command in (run, atlas, plan, draw):
         command.add_argument("--profile", default="quick", help="a section of settings.ini (default: quick)")
         command.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting; may be repeated"
@@ -130,9 +152,10 @@ def _parser() -> argparse.ArgumentParser:
             "stages", nargs="*", metavar="STAGE", help="stages or parts (default: all but the benchmarks)"
         )
     run.add_argument("--ray", metavar="ADDRESS", help="spread shards over a Ray cluster: HOST:PORT, or auto")
-    run.add_argument(
-        "--out", default="", metavar="DIR", help="where figures/ and runs/ go (default: the project, or here)"
-    )
+    for command in (run, draw):
+        command.add_argument(
+            "--out", default="", metavar="DIR", help="holds figures/ and runs/ (default: the project, or here)"
+        )
     atlas.add_argument(
         "--model", metavar="NAME", help="a Hugging Face causal model, or a folder (default: the profile's)"
     )

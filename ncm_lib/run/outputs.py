@@ -40,12 +40,12 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = _small(data["image/png"])
 
-# %% ../../nbs/6_run/64_outputs.ipynb #66e8b940
+# %% ../../nbs/6_run/64_outputs.ipynb #c05dee55
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
     stages = {folder / f"{stage.notebook}.ipynb" for stage in STAGES.values()}
-    return sorted({*folder.glob("*.ipynb"), *folder.glob("[0-9]*/*.ipynb")} - stages)
+    return sorted({*folder.glob("*.ipynb"), *folder.glob("[0-9]*/*.ipynb")} - stages - {folder / "glossary.ipynb"})
 
 
 def _execute_lessons(folder: Path) -> None:

@@ -232,7 +232,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #963fd5e5
+# %% ../../nbs/6_run/60_stages.ipynb #1a180134
 # fmt: off
 STAGES |= {
     "companions": _declare(
@@ -249,6 +249,11 @@ STAGES |= {
         "torch transformers sae-lens", share=0.08),
     "influence": _declare("5_results/50e_influence", 1, "connectome", "influence_items influence_tokens", share=0.04),
     "conservation": _declare("5_results/50_conservation", 1, "matching synthetic influence", "", share=0.01),
+    "figures": _declare("5_results/51_figures", 1, "atlas stability specificity", "", share=0.01),
+    "explorer": _declare("5_results/51a_explorer_page", 1, "contrasts", "", share=0.01),
+    "claims": _declare(
+        "5_results/52_claims", 1,
+        "figures pathology_figures human_figures metacognition introspection code_probes conservation", "", share=0.01),
     "scaling": _declare(
         "5_results/54_scaling", 1, "", f"seed scaling_shape device {_FILTERS}", "numpy scipy",
         share=0.1, on_request=True),

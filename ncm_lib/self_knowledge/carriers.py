@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CARRIER_PANEL', 'latents_at', 'carrier_rows']
 
-# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #26e2af37
+# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #a066ff47
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ..atlas.atlas import Atlas
+from ..atlas.connectome import shuffled_within_layers
 from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import sparse_latents
 from ..core.panels import Panel
@@ -38,7 +39,7 @@ def _held_out(x: np.ndarray, y: np.ndarray, folds: Folds) -> np.ndarray:
         scores[test] = probe.fit(x[train], y[train]).decision_function(x[test])
     return scores
 
-# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #4e716027
+# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #43578b6a
 def carrier_rows(
     latents: sp.csr_array, y: np.ndarray, groups: ArrayLike, atlas: Atlas, s: Settings, signal: str, **about: Any
 ) -> Iterator[Row]:
@@ -51,7 +52,10 @@ def carrier_rows(
     w, fold = group_weights(groups, s.seed, s.bootstrap_draws), np.zeros(len(y))
     for number, (_, test) in enumerate(folds):
         fold[test] = number
-    dealt = [members.groupby("layer").parcel.transform(rng.permutation) for _ in range(s.random_parcel_sets)]
+    dealt = [
+        shuffled_within_layers(members.parcel.to_numpy(), members.layer.to_numpy(), rng)
+        for _ in range(s.random_parcel_sets)
+    ]
     sums = [x @ np.eye(len(atlas.names))[labels] for labels in (members.parcel, *dealt)]
     ours, *others = (weighted_auroc(y, _held_out(each, y, folds), fold, w) for each in sums)
     yield row("parcels", "parcel_auroc", from_draws(ours, len(y)), name="all parcels", **about)
