@@ -55,7 +55,7 @@ def tiny():
 
 def pytest_collection_modifyitems(items):
     "Tests that need the finished chain go last, and the others run beside it."
-    items.sort(key=lambda item: "chain" in item.fixturenames)
+    items.sort(key=lambda item: ("chain" in item.fixturenames, "drivers" in item.fixturenames))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -65,8 +65,27 @@ def running_chain(request, tmp_path_factory, fresh_store):
     (jupyter / "kernels" / "python3").mkdir(parents=True)
     (jupyter / "kernels" / "python3" / "kernel.json").write_text('{"argv": ["false"], "language": "python"}')
     run = functools.partial(ncm, "run", "--profile", "smoke", "--out", out, cwd=out, JUPYTER_PATH=str(jupyter))
+    wanted, store = (
+        {name for item in request.session.items for name in item.fixturenames},
+        tmp_path_factory.mktemp("again"),
+    )
+    again = functools.partial(
+        subprocess.run, [sys.executable, ROOT / "tests" / "drivers.py"], capture_output=True, text=True
+    )
     with ThreadPoolExecutor(1) as pool:
-        yield pool.submit(run) if any("chain" in item.fixturenames for item in request.session.items) else None, out
+        first = pool.submit(run) if "chain" in wanted else None
+        yield (
+            first,
+            out,
+            pool.submit(again, env=os.environ | {"NCM_STORE": str(store)}) if "drivers" in wanted else None,
+            store,
+        )
+
+
+@pytest.fixture(scope="session")
+def drivers(running_chain):
+    "A second run of every stage, by its exported driver; and that run's store."
+    return running_chain[2:]
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,5 @@
 "`ncm run` and `ncm atlas`, as users call them."
 
-import importlib
 import json
 import os
 import shutil
@@ -8,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -17,7 +15,7 @@ from conftest import NCM, ROOT, ncm
 
 from ncm_lib import Atlas
 from ncm_lib.atlas.builtin_battery import builtin_capabilities, builtin_pairs
-from ncm_lib.core.settings import Settings, load_settings
+from ncm_lib.core.settings import load_settings
 from ncm_lib.core.store import Store
 from ncm_lib.run.chain import select
 from ncm_lib.run.cli import main
@@ -45,26 +43,17 @@ def test_a_change_reruns_only_what_depends_on_it(smoke):
     assert stale == {"interventions", "capability_map", "specificity", "atlas"}
 
 
-def test_each_stage_declares_the_settings_that_it_reads(smoke, tmp_path, monkeypatch):
-    "Rerun every driver in this process: it reads only fingerprinted settings, and gives the notebook's tables."
-    read, store = set(), Store(STAGES, tmp_path)
-    harmless = {"profile", "device", "batch_tokens"}
-
-    def spy(self, name):
-        if name in Settings.model_fields and "ncm_lib/run/" not in Path(sys._getframe(1).f_code.co_filename).as_posix():
-            read.add(name)
-        return object.__getattribute__(self, name)
-
-    monkeypatch.setattr(Settings, "__getattribute__", spy)
-    through_identity = {"annotator", "annotator_url"}
-    for name in select([], smoke):
-        read.clear()
-        result = importlib.import_module(STAGES[name].module).run(smoke.settings, store)
+def test_each_stage_declares_the_settings_that_it_reads(smoke, drivers):
+    "Each driver, run again outside a notebook, reads only fingerprinted settings and gives the notebook's tables."
+    done, store = drivers[0].result(), Store(STAGES, drivers[1])
+    assert done.returncode == 0, done.stderr
+    harmless, through_identity = {"profile", "device", "batch_tokens", "tree_tokens"}, {"annotator", "annotator_url"}
+    for name, read in json.loads(done.stdout.splitlines()[-1]).items():
         declared = {key for each in store.needed([name]) for key in STAGES[each].keys}
-        assert read <= declared | harmless | through_identity, name
+        assert set(read) <= declared | harmless | through_identity, name
         for table, frame in smoke.store.load(name, smoke.settings).tables.items():
             if table != "fitting_speed":
-                pd.testing.assert_frame_equal(result.tables[table], frame, atol=1e-4)
+                pd.testing.assert_frame_equal(store.load(name, smoke.settings).tables[table], frame, atol=1e-4)
 
 
 def test_a_killed_run_resumes_while_another_competes(smoke, tmp_path):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 from scipy.special import expit
+from sklearn.metrics import average_precision_score
 
 from ncm_lib import Sidecar
 from ncm_lib.core.models import load_model
@@ -20,7 +21,7 @@ from ncm_lib.self_knowledge import programs
 from ncm_lib.self_knowledge.code_tasks import code_sets, read_tasks
 from ncm_lib.self_knowledge.faults import faulty_lines, harmless_edit, mutants
 from ncm_lib.self_knowledge.lines import line_rows
-from ncm_lib.self_knowledge.response_probes import Programs, held_out_scores, probe_rows
+from ncm_lib.self_knowledge.response_probes import Programs, average_precision, held_out_scores, probe_rows
 from ncm_lib.self_knowledge.sandbox import Sandbox
 from ncm_lib.self_knowledge.sidecar import Screened, write_code
 from ncm_lib.self_knowledge.transfer import Study
@@ -168,6 +169,13 @@ def test_difficulty_alone_is_no_signal(signal):
         "The line probe beats chance at Hit@1",
     ):
         assert (verdicts[claim] == "supported") == bool(signal)
+
+
+def test_average_precision_is_scikit_learns():
+    rng = np.random.default_rng(0)
+    y, scores, w = rng.integers(2, size=50), rng.integers(9, size=50), group_weights(range(50), draws=3)
+    expected = [average_precision_score(y, scores, sample_weight=each) for each in w]
+    np.testing.assert_allclose(average_precision(y, scores, w), expected)
 
 
 @pytest.fixture

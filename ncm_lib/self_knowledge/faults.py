@@ -16,7 +16,7 @@ from .sandbox import parsed
 
 Passes = Callable[[str], bool]
 
-# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #09d8a0f8
+# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #5753a138
 _SWAPS = "+ -,* +,// %,+= -=,*= +=,< <=,> >=,< >,== !=,and or,True False,min max"
 _PIECE = re.compile(r"""\#.*|"[^"\n]*"|'[^'\n]*'|\.?[A-Za-z_]\w*|\d+|[<>=!+*/-]=|//|\*\*|\S""")
 
@@ -34,6 +34,11 @@ def _variables(code: str) -> list[str]:
     return list(dict.fromkeys(name for *_, name in sorted(named)))
 
 
+def _locals(start: str, body: str) -> list[str]:
+    given = _variables(start) or _variables(f"{start}\n    pass")
+    return [name for name in _variables(start + body) if name not in given]
+
+
 def mutants(start: str, body: str, r: Random) -> Iterator[tuple[str, int]]:
     "Every mutant that compiles, with its changed line, in random order."
     swaps, variables, found = [pair.split() for pair in _SWAPS.split(",")], _variables(start + body), []
@@ -45,21 +50,21 @@ def mutants(start: str, body: str, r: Random) -> Iterator[tuple[str, int]]:
         found += [(body[: piece.start()] + o + body[piece.end() :], body.count("\n", 0, piece.start())) for o in others]
     return (each for each in r.sample(found, len(found)) if parsed(start + each[0]))
 
-# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #fb6f81b6
+# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #3c403edd
 def _renamed(body: str, names: dict[str, str]) -> str:
     return _PIECE.sub(lambda piece: names.get(piece[0], piece[0]), body)
 
 
 def harmless_edit(start: str, body: str, r: Random) -> str:
-    local = [name for name in _variables(start + body) if name not in _variables(start)]
+    local = _locals(start, body)
     edits = [_renamed(body, {name: r.choice(["q", "tmp", "acc", "z"])}) for name in local]
     edits += [re.sub(r"(\w+) \+= (.+)", r"\1 = \1 + \2", body), re.sub(r"return (.+)", r"return (\1)", body, count=1)]
     return r.choice([edit for edit in edits if edit != body] or [body])
 
-# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #10973836
+# %% ../../nbs/4_self_knowledge/42c_faults.ipynb #f5037960
 def _normal(start: str, body: str) -> list[str]:
     "The lines of code, without comments, and with local variables numbered."
-    local = [name for name in _variables(start + body) if name not in _variables(start)]
+    local = _locals(start, body)
     lines = _renamed(body, {name: f"v{i}_" for i, name in enumerate(local)}).split("\n")
     return [_PIECE.sub(lambda p: "" if p[0][0] == "#" else p[0], lines[i]).rstrip() for i in code_lines(body)]
 

@@ -69,20 +69,25 @@ def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
     left = [v - np.polyval(np.polyfit(size, v, 1), size) for v in (x, y)]
     yield row("correlation", "pearson_given_size", Estimate(np.corrcoef(left)[0, 1], n=n), **about)
 
-# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #07b975d6
+# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #b301b7fe
 _NOTICING, _EXPLAINING = ["detection", "localisation", "comparison"], ["identification", "attribution"]
+_PRESENT = ["present", "present (disturbance detection)"]
 
 
 def hypotheses(models: pd.DataFrame) -> dict[str, tuple[str, str]]:
     "Each hypothesis's verdict and reason, from a row for each model: its statuses, step_one_high and parameters."
-    statuses = models.reindex(columns=_NOTICING + _EXPLAINING).astype("string").fillna("not run")
-    fails, notices = models.step_one_high < 0.1, statuses[_NOTICING].map(lambda s: s.startswith("present")).any(axis=1)
+    statuses = (
+        models.reindex(columns=_NOTICING + _EXPLAINING)
+        .map(lambda s: s if isinstance(s, str) else "not run")
+        .astype(object)
+    )
+    fails, notices = models.step_one_high < 0.1, statuses[_NOTICING].isin(_PRESENT).any(axis=1)
     if len(able := statuses[fails & notices]):
         why = f"{able.index[0]} notices injections and cannot reason"
         if (able[_EXPLAINING] == "absent").all(axis=None):
             return {"A": ("contradicted", why), "B": ("inconclusive", "mixed replaces it"), "mixed": ("supported", why)}
         mixed = "inconclusive", "identification and attribution are not both shown to be absent"
-        if able[_EXPLAINING].map(lambda s: s.startswith("present")).any(axis=None):
+        if able[_EXPLAINING].isin(_PRESENT).any(axis=None):
             mixed = "contradicted", "identification or attribution is present without reasoning"
         return {"A": ("contradicted", why), "B": ("supported", why), "mixed": mixed}
     tested = [s for s in statuses[fails].to_numpy().ravel() if s not in ("not run", "not testable")]
