@@ -19,7 +19,7 @@ import pandas as pd
 from ..core.settings import project_folder
 from ..core.store import atomic
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #f6005e2b
+# %% ../../nbs/1_atlas/19_explorer.ipynb #a752828f
 def promoted_tokens(atlas: Any, count: int = 10) -> list[list[str]]:
     "For each parcel, the tokens whose logits its direction raises most."
     import torch
@@ -42,7 +42,11 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
         return {}
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
-    known = get_pretrained_saes_directory()[settings["sae_release"]].neuronpedia_id
+    registry = get_pretrained_saes_directory()
+    own = registry[settings["sae_release"]]
+    alike = [each for each in registry.values() if each.repo_id == own.repo_id]  # a file may be linked under another id
+    sites = {each.saes_map[name]: site for each in alike for name, site in each.neuronpedia_id.items() if site}
+    known = {name: sites.get(path) for name, path in own.saes_map.items()}
     listed = [name for name in settings["sae_ids"] or known if known.get(name) and re.search(r"\d", name)]
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
