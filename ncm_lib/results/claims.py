@@ -58,7 +58,7 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     about = found[["low", "high", "model", "dataset", "metric", "n"]].to_dict()
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #f41fb0d9
+# %% ../../nbs/5_results/52_claims.ipynb #9c609708
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -116,5 +116,6 @@ def draw(tables: Tables) -> dict[str, Figure]:
     note = "Claims differ in weight and are not independent, so these counts are a guide to the table and not a score."
     figure, (ax,) = panels(table.assign(dataset="all results"), 1, (7, 2.8), note)
     counts.plot.barh(ax=ax, stacked=True, width=0.75, color=[COLOURS[0], COLOURS[4], COLOURS[5], "0.8"])
-    ax.set(title="Verdicts", xlabel="claims", ylabel="").legend(loc="upper left", bbox_to_anchor=(1, 1))
+    ax.set(title="Verdicts", xlabel="claims", ylabel="")
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return {"claims": figure}
