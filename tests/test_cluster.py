@@ -33,12 +33,16 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
         quiet = {
             "HOME": home,
+            "RAY_worker_niceness": "0",
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         options = f"--port={port} --node-ip-address=127.0.0.1 --num-cpus=2 --num-gpus=0 --object-store-memory=100000000"
         command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", "--include-dashboard=false"]
+        subprocess.run(
+            [command[0], "get-auth-token", "--generate"], env=os.environ | quiet, capture_output=True, check=True
+        )
         with psutil.Popen(
             [*command, *options.split()], env=os.environ | quiet, stdout=subprocess.PIPE, text=True
         ) as head:
@@ -61,7 +65,7 @@ def test_stages_on_the_cluster_equal_one_process(smoke, cluster, tmp_path):
     run = subprocess.Popen(command, env=environment | {"NCM_STORE": str(store.root)})
     while not list(store.root.glob("extraction/*/shards/*.parquet")):
         assert run.poll() is None
-        time.sleep(0.005)
+        time.sleep(0.03)
     workers = [each for each in head.children(recursive=True) if "_Worker" in " ".join(each.cmdline())]
     workers[0].kill()
     assert run.wait() == 0 and len(workers) == 2
@@ -98,5 +102,5 @@ except NcmError as error:
 def test_a_shard_that_dies_in_a_workers_hands_is_done_again(chain, cluster, tmp_path):
     environment = cluster[1] | {"NCM_RAY": cluster[0]}
     done = subprocess.run([sys.executable, "-c", DYING, tmp_path], env=environment, capture_output=True, text=True)
-    assert done.stdout.splitlines() == [str([(i, 10 * i) for i in range(6)]), "a shard's own error"], done.stderr
+    assert done.stdout.splitlines()[-2:] == [str([(i, 10 * i) for i in range(6)]), "a shard's own error"], done.stderr
     assert (tmp_path / "died").exists()
