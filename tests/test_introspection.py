@@ -120,6 +120,14 @@ def test_a_report_affirms_before_it_names(text, success):
     assert grade_report(text, "ocean")["success"] == success
 
 
+def test_identification_at_its_ceiling_is_not_absent():
+    trials = localiser(injected=1, neutral_question=1)
+    both = pd.concat([trials.assign(task="identification"), trials])
+    assert [each["status"] for each in ability_rows(Scored.of(both, draws=200)) if "status" in each][
+        1
+    ] == "not testable"
+
+
 def test_a_block_without_its_update_is_skipped(tiny):
     ids, outputs = torch.arange(5, 12)[None], []
     with (

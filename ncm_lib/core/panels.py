@@ -10,7 +10,6 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,7 +17,7 @@ from matplotlib.ticker import EngFormatter
 
 from .plots import COLOURS, clip, curve, dots, panels
 
-# %% ../../nbs/0_core/06a_panels.ipynb #8a2205ed
+# %% ../../nbs/0_core/06a_panels.ipynb #8c11d627
 class Panel(NamedTuple):
     "Which rows to draw, and how."
 
@@ -34,12 +33,16 @@ class Panel(NamedTuple):
 def _curves(ax: Axes, rows: pd.DataFrame, panel: Panel) -> None:
     for style, (name, each) in enumerate(rows.groupby(panel.series or "metric", sort=False)):
         curve(ax, each.sort_values(panel.along), panel.along, style, clip(name, 28))
+        if len(each) == 1:  # one point has no band
+            ax.vlines(each[panel.along], each.low, each.high, color=COLOURS[style], linewidth=1)
     ax.set(ylabel=panel.xlabel, xlabel=panel.along.replace("_", " "))
     ax.axhline(panel.line, color="0.4", linestyle="--", linewidth=0.8)
-    if panel.along in ("parameters", "sentences"):
+    if panel.along == "parameters":
         ax.set_xscale("log")
         ax.tick_params(axis="x", which="minor", labelbottom=False)
-        ticks = rows[panel.along].groupby((3 * np.log10(rows[panel.along])).round()).max()
+        ticks: list[float] = []
+        for size in sorted(rows[panel.along].unique()):
+            ticks += [size] * int(not ticks or size > 2.2 * ticks[-1])
         ax.set_xticks(ticks, [EngFormatter(places=0, sep="")(t) if t < 1e9 else f"{t / 1e9:.2g}B" for t in ticks])
 
 
@@ -56,7 +59,12 @@ def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
             ax.locator_params(axis="x", nbins=4)
         if panel.series:
             ax.legend(
-                loc="upper center", bbox_to_anchor=(0.4, -0.24), ncols=2, fontsize=7, columnspacing=0.5, handletextpad=0
+                loc="upper center",
+                bbox_to_anchor=(0.4, -0.24),
+                ncols=2,
+                fontsize=7,
+                columnspacing=0.5,
+                handletextpad=0.5 * bool(panel.along),
             )
     else:
         reasons = rows.get("reason", pd.Series()).replace("", None).dropna()

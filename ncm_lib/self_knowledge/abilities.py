@@ -96,7 +96,7 @@ def _detection(task: Scored) -> tuple[dict[str, np.ndarray], list[Row], list[Row
     score = (w * (0.5 * (net["detect"] > 0) + 0.5 * (net["reversed"] < 0))).sum(1) / w.sum(1)
     return {"injected": score, "positive control": _apart(task, "positive control", "capitals")}, rows, both
 
-# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #b3841698
+# %% ../../nbs/4_self_knowledge/41g_abilities.ipynb #6980ab40
 def _ability(model: Scored, name: str) -> Iterator[Row]:
     task, chance = model.where(task=name), CHANCE[name]
     sizes = {c: len(t.drop_duplicates(["set", "trial"])) for c, t in task.trials.groupby("condition", sort=False)}
@@ -110,7 +110,8 @@ def _ability(model: Scored, name: str) -> Iterator[Row]:
     )
     control = model.where(task="localisation", condition="positive control").mean - 0.2
     control = scores["positive control"] - (chance or 0.1) if "positive control" in scores else control
-    about: Row = {"task": name, "control_passes": bool(from_draws(control, 1).low > 0)}
+    room = name != "identification" or scores["neutral question"][0] <= 0.9
+    about: Row = {"task": name, "control_passes": bool(room and from_draws(control, 1).low > 0)}
     yield claim(
         "abilities",
         f"{name.capitalize()} beats chance",

@@ -130,7 +130,7 @@ def _verdict_rows(table: pd.DataFrame) -> Iterator[Row]:
             }
             yield row("hypotheses", "none", Estimate(np.nan, n=len(own)), **about)
 
-# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #3f3c4ca1
+# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #6ee6cdc1
 @stage("introspection")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Decide each ability, and then the hypotheses."
@@ -167,7 +167,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         Panel(f"metric in {rates}", "Detection, before correction", "rate or AUROC", "model", "metric", 0.5),
         Panel(f"{controls} and {main} and task != 'localisation'", "Other tasks", "score", "task", "method", np.nan),
         Panel(f"task == 'free report' and {main}", "Free reports", "share of replies", "metric", "method"),
-        layer_panel(table.model.iloc[0]),
+        layer_panel(table.model.iloc[0])._replace(title="Ablating a block"),
         *(
             Panel(
                 f"method == 'sweep' and kind == '{kind}'",

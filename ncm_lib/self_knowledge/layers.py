@@ -102,7 +102,7 @@ def profile_rows(depths: np.ndarray, found: dict[str, np.ndarray], able: bool, s
         "layers", "centre_gap", gap, claim="Introspection and reasoning share layers", verdict=verdict, reason=reason
     )
 
-# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #38b71e99
+# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #58b94ca7
 @stage("layers")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate blocks in each swept model."
@@ -123,7 +123,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 def layer_panel(model: str) -> Panel:
     query = f"metric == 'fall' and model == {model!r}"
-    return Panel(query, f"Ablations in {model}", "fall in margin (nats)", series="method", along="depth")
+    return Panel(query, model, "fall in margin (nats)", series="method", along="depth")
 
 
 def draw(tables: Tables) -> dict[str, Figure]:

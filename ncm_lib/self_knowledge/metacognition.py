@@ -65,7 +65,7 @@ def _withdrawal_rows(o: Observer) -> Iterator[Row]:
     text, fall = "The model skips more under a larger penalty", weighted_mean(low - high, w)
     yield claim("own control", text, "log_odds_difference", fall, len(t))
 
-# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #6ccca629
+# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #56ab8a4b
 def _rows(s: Settings, store: Store) -> Iterator[Row]:
     source = store.load("confidence", s)
     sittings = [trials for _, trials in source.read("trials.parquet").groupby("sitting")]
@@ -93,7 +93,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    table = tables["metacognition"]
+    table = tables["metacognition"].query("metric != 'fall_per_decade'")
     main, channel = f"model == {table.model.iloc[0]!r}", f"method in {comparisons.CHANNELS}"
     full = f"model in {table.model[table.method == 'self_verification'].unique().tolist()}"
     policies = ["log_probability", "stated 0-100", "self_verification", "probe", "random", "oracle"]
