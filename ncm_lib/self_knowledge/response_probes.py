@@ -58,10 +58,11 @@ class Programs:
     def last_code(self) -> np.ndarray:
         return self.at([ends[-1] for ends in self.table.line_ends])
 
-# %% ../../nbs/4_self_knowledge/42f_response_probes.ipynb #3fc97c0b
+# %% ../../nbs/4_self_knowledge/42f_response_probes.ipynb #a8846800
 def _features(p: Programs, layer: int) -> dict[str, np.ndarray]:
     t, states = p.table, [each[:, layer] for each in p.states]
     first, doubtful = np.array([h[1] for h in states]), [1 + np.argsort(e)[-3:] for e in t.entropy]
+    prompts = {name: h[0] for name, h in zip(t.problem, states, strict=True)}  # rounding must not break the ties
     return {
         "first token": first,
         "first code token": p.at(t.first_code)[:, layer],
@@ -70,7 +71,7 @@ def _features(p: Programs, layer: int) -> dict[str, np.ndarray]:
         "mean pooling": np.array([h[1:-1].mean(0) for h in states]),
         "max pooling": np.array([h[1:-1].max(0) for h in states]),
         "highest entropy": np.array([h[at].mean(0) for h, at in zip(states, doubtful, strict=True)]),
-        "prompt only": np.array([h[0] for h in states]),
+        "prompt only": np.array([prompts[name] for name in t.problem]),
     }
 
 
@@ -125,7 +126,7 @@ def lstm_scores(sequences: list[np.ndarray], y: np.ndarray, groups: np.ndarray, 
                 checkpoints.append((loss(logits[: len(check)], targets[check]).item(), logits[len(check) :].numpy()))
     return min(checkpoints, key=lambda each: each[0])[1]
 
-# %% ../../nbs/4_self_knowledge/42f_response_probes.ipynb #b5bf3328
+# %% ../../nbs/4_self_knowledge/42f_response_probes.ipynb #2d0bbd54
 def held_out_scores(p: Programs, folds: Folds, s: Settings) -> tuple[pd.DataFrame, list[int]]:
     "Programs x methods, as logits; and each fold's layer."
     y, groups, cheap = p.y, p.groups, _cheap(p.table)
@@ -143,7 +144,7 @@ def held_out_scores(p: Programs, folds: Folds, s: Settings) -> tuple[pd.DataFram
             found[name] = lstm_scores(sequences, y, groups, (train, test), s)
         for name, each in found.items():
             scores.setdefault(name, np.zeros(len(y)))[test] = each
-    table = pd.DataFrame(scores)
+    table = pd.DataFrame(scores).round(6)
     return table[[*STATIC, *DYNAMIC, *table.columns.drop(STATIC + DYNAMIC)]], layers
 
 # %% ../../nbs/4_self_knowledge/42f_response_probes.ipynb #42b93941
