@@ -21,7 +21,7 @@ from ..core.stats import Estimate, result_table, row, short_name
 from ..core.store import Artefact, Store, progress, stage
 from .small_atlas import SmallAtlas, parcels_of, random_like, small_atlas
 
-# %% ../../nbs/5_results/50b_companions.ipynb #b7170820
+# %% ../../nbs/5_results/50b_companions.ipynb #11fe5f7f
 VARIANTS = {"reference": (0, "topk"), "new SAE seed": (1000, "topk"), "another SAE architecture": (0, "batchtopk")}
 
 
@@ -48,7 +48,8 @@ def _build(number: int, name: str, variants: list[str], s: Settings, store: Stor
         atlas = small_atlas(record, training, heldout, s.small_k, s.model_copy(update={"seed": s.seed + offset}), kind)
         if variant == "reference":
             again = parcels_of(atlas.training.x, atlas.layers, s.small_k, s, s.seed + 1)
-            _keep(out, f"{number}/new clustering seed", atlas, again, items, s)
+            other = s.model_copy(update={"seed": s.seed + 1})  # the same latents must not get the same random parcels
+            _keep(out, f"{number}/new clustering seed", atlas, again, items, other)
         _keep(out, f"{number}/{variant}", atlas, atlas.parcels, items, s)
 
 
