@@ -65,16 +65,18 @@ def missing_endpoint(s: Settings) -> Iterator[str]:
         except (openai.APIError, AttributeError, TypeError):
             return  # it answers, though it does not list its models
 
-# %% ../../nbs/6_run/66_plan.ipynb #0d10e0e5
+# %% ../../nbs/6_run/66_plan.ipynb #811de381
 def flops(s: Settings) -> float:
     if s.dtype == "bfloat16" or s.device != "cpu" and has_gpu():
         return 2e13
-    a, seconds = np.ones((1024, 1024), np.float32), []
-    for _ in range(8):
+    import torch
+
+    a, seconds = torch.ones(512, 512), []
+    for _ in range(100):
         start = time.perf_counter()
-        np.matmul(a, a)
+        torch.mm(a, a)
         seconds.append(time.perf_counter() - start)
-    return 0.7 * 2 * 1024**3 / min(seconds)
+    return 0.7 * 2 * 512**3 / min(seconds)
 
 
 def plan_table(stages: Sequence[str], job: Job, speed: float) -> pd.DataFrame:
