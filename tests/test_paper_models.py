@@ -157,7 +157,7 @@ def test_the_chain_runs(paper, tmp_path):
     chosen = {"model": str(paper.folder), "sae_release": paper.release, "sae_ids": paper.ids, "k_sweep": 4}
     s, store = load_settings("smoke", chosen | {"dtype": "bfloat16" if whole else "float32"}), Store(STAGES, tmp_path)
     for name in [name for name, stage in STAGES.items() if not stage.on_request] if whole else ["atlas"]:
-        assert run_through(name, s, store).tables
+        assert run_through(name, s, store).has("manifest.json")
     activations = Atlas.load(store.load("atlas", s).folder).activations(*PAIR)
     assert activations.shape[1] == 4 and activations.any()
 
