@@ -5,7 +5,7 @@ VENV ?= .venv
 READY ?= $(VENV)/.installed
 BIN = $(VENV)/bin
 
-.PHONY: figures test lab export outputs lint pytest
+.PHONY: figures test lab docs export outputs lint pytest
 
 figures: $(READY)
 	$(BIN)/ncm run --profile $(PROFILE)
@@ -24,6 +24,11 @@ lint: $(READY)
 
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/index.ipynb $(LAB_OPTIONS)
+
+docs: $(READY)
+	@command -v quarto >/dev/null || { echo "make docs needs quarto on the PATH. See docs/running.md."; exit 2; }
+	$(BIN)/nbdev-docs
+	@echo "Site: $(CURDIR)/_docs/index.html"
 
 export: $(READY)
 	$(BIN)/ruff check --quiet --select I --fix nbs tests

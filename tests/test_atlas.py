@@ -14,13 +14,21 @@ from sklearn.metrics import roc_auc_score
 from ncm_lib import Atlas
 from ncm_lib.atlas.builtin_battery import builtin_capabilities, builtin_pairs
 from ncm_lib.atlas.capabilities import LEVELS, dataset_weights, merge_terms, read_capabilities, split_items
-from ncm_lib.atlas.capability_map import capability_weights, dataset_score, fuse
+from ncm_lib.atlas.capability_map import (
+    _always_candidates,
+    _relevance,
+    capability_weights,
+    dataset_score,
+    evidence_agreement,
+    fuse,
+)
 from ncm_lib.atlas.descriptions import detection_scores
 from ncm_lib.atlas.dictionaries import load_dictionaries
 from ncm_lib.core.datasets import Pair
 from ncm_lib.core.embeddings import load_embedder
 from ncm_lib.core.settings import NcmError
 from ncm_lib.core.sources import sources
+from ncm_lib.core.store import Artefact
 
 
 @pytest.fixture
@@ -109,3 +117,14 @@ def test_a_missing_damaged_or_newer_atlas_is_explained(atlas, tmp_path):
 def test_names_stay_text_in_jupyter(atlas):
     atlas.parcels.loc[0, "name"] = "<script>x</script>"
     assert "<script>" not in atlas._repr_html_() and "&lt;script&gt;" in atlas._repr_html_()
+
+
+def test_parcels_that_were_never_tried_are_no_agreement(tmp_path):
+    rng, effects, w = np.random.default_rng(0), Artefact(tmp_path), pd.DataFrame(np.eye(40))
+    effects.write("datasets.json", list(range(40)))
+    for i in range(40):
+        drawn = {"activation": rng.random(200), "effects": rng.normal(size=(1, 2, 200))}
+        effects.write(f"datasets/{i}.safetensors", drawn | {"candidates": rng.permutation(200) < 20})
+    a, b = (_relevance(effects, w, alpha) for alpha in (1, 0))
+    assert evidence_agreement(a, b, np.ones_like(a, bool)).value > 0.8
+    assert abs(evidence_agreement(a, b, _always_candidates(effects, w)).value) < 0.1

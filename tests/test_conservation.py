@@ -100,3 +100,9 @@ def test_the_plan_is_near_the_recorded_laptop_run(monkeypatch):
     long = [name for name, stage in took.items() if stage["seconds"] > 200 and name != "saes"]
     ratios = plan_table(long, open_job("laptop"), 5.5e10).seconds / [took[name]["seconds"] for name in long]
     assert len(long) >= 10 and ratios.between(0.5, 2).mean() >= 0.8
+
+
+def test_a_plan_reads_the_users_files(tmp_path, capsys):
+    (file := tmp_path / "pairs.csv").write_text("question,answer\nWhy?,Because.\n")
+    assert main(["plan", "atlas", "--profile", "smoke", "--set", f"battery={file}"]) == 0
+    assert "Too few pairs" in capsys.readouterr().out.split("Missing:")[1]

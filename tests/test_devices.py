@@ -85,6 +85,29 @@ def test_a_gpu_gives_what_a_cpu_gives(tiny):
 
 
 @cuda
+def test_a_gpu_that_really_runs_out_gives_the_same_scores():
+    model = load_model("tiny", device="cuda")
+    item = model.encode("Why?", "Because it is so. " * 40)
+    variants = [{1: adding(torch.full((32,), i / 1000, device="cuda"))} for i in range(1000)]
+    expected = answer_scores(model, item, variants, batch_tokens=10**6)
+    torch.cuda.empty_cache()
+    failures, room = torch.cuda.memory_stats()["num_ooms"], torch.cuda.memory_reserved() + 2e8
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        found = answer_scores(model, item, variants, batch_tokens=10**6)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_stats()["num_ooms"] > failures
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@cuda
+def test_a_spread_model_gives_what_a_cpu_gives(model):
+    for ours, theirs in zip(work(load_model(model.name, device="spread")), work(model), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+@cuda
 def test_the_smoke_chain_on_a_gpu(tmp_path):
     done = ncm("run", "--profile", "smoke", "--set", "dtype=auto", "--out", tmp_path)
     assert done.returncode == 0 and '"bfloat16"' in (tmp_path / "figures/smoke/tables/provenance.json").read_text(), (

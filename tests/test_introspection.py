@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ncm_lib.core.settings import load_settings
+from ncm_lib.core.trees import Query, Shift, Tree
 from ncm_lib.self_knowledge.abilities import Scored, ability_rows
 from ncm_lib.self_knowledge.concepts import Injector, concept_sets
 from ncm_lib.self_knowledge.introspection import hypotheses
@@ -136,6 +137,20 @@ def test_a_block_without_its_update_is_skipped(tiny):
     ):
         tiny.network(ids)
     torch.testing.assert_close(outputs[0], tiny.network(ids, output_hidden_states=True).hidden_states[2])
+
+
+def test_ablating_the_next_block_keeps_an_injection(tiny):
+    tree, vector, ids = Tree(tiny, [2]), torch.arange(32.0), list(range(5, 12))
+    with on_updates(tiny, [2], lambda block, update: 0 * update):
+        clean, injected = tree(Query(ids, shifts=s, kept=[4]) for s in ({}, {4: Shift(1, vector)}))
+    np.testing.assert_allclose((injected.streams - clean.streams)[0, 0], vector, atol=1e-4)
+
+
+def test_a_profile_with_no_fall_is_not_testable():
+    found = dict.fromkeys(["localisation", "reasoning"], np.array([[-3.0, -3.0], [1.0, 1.0]]))
+    assert (
+        list(profile_rows(np.array([0.2, 0.9]), found, True, load_settings("smoke")))[-1]["verdict"] == "not testable"
+    )
 
 
 @pytest.mark.parametrize(("peak", "expected"), [(0, "supported"), (2, "contradicted")])

@@ -28,7 +28,8 @@ TEMPLATE = (
     "<turn>{{ 'model' if m.role == 'assistant' else m.role }}\n{{ m.content | trim }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>model\n{% endif %}"
 )
-WIDTH, LATENTS = SIZES["hidden_size"], 192
+WIDTH, LATENTS, LONG = SIZES["hidden_size"], 192, bool(os.environ.get("NCM_LONG_TESTS"))
+WINDOW = 4096 if LONG else 64  # Gemma's own; or one that short texts exceed
 
 
 class Paper:
@@ -38,7 +39,7 @@ class Paper:
         paper, self.gemma, self.folder = load_settings(profile), "gemma" in profile, folder
         self.release, self.ids, self.weights = paper.sae_release, paper.sae_ids[:3], {}
         shape = SIZES | {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.3}
-        caps = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 64}
+        caps = {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": WINDOW}
         torch.manual_seed(0)
         config = transformers.Gemma2Config(**shape, **caps) if self.gemma else transformers.LlamaConfig(**shape)
         self.network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -153,10 +154,9 @@ def test_bfloat16_drifts_little_and_is_read_in_float32(paper):
 
 def test_the_chain_runs(paper, tmp_path):
     "To the atlas; or, with NCM_LONG_TESTS=1, every stage, in bfloat16."
-    whole = bool(os.environ.get("NCM_LONG_TESTS"))
     chosen = {"model": str(paper.folder), "sae_release": paper.release, "sae_ids": paper.ids, "k_sweep": 4}
-    s, store = load_settings("smoke", chosen | {"dtype": "bfloat16" if whole else "float32"}), Store(STAGES, tmp_path)
-    for name in [name for name, stage in STAGES.items() if not stage.on_request] if whole else ["atlas"]:
+    s, store = load_settings("smoke", chosen | {"dtype": "bfloat16" if LONG else "float32"}), Store(STAGES, tmp_path)
+    for name in [name for name, stage in STAGES.items() if not stage.on_request] if LONG else ["atlas"]:
         assert run_through(name, s, store).has("manifest.json")
     activations = Atlas.load(store.load("atlas", s).folder).activations(*PAIR)
     assert activations.shape[1] == 4 and activations.any()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['description_prompt', 'parse_description', 'describe', 'detection_scores', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #04fba200
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #ced644a5
 import re
 import sys
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from .keywords import Evidence, stored_corpus
 from .latent_space import stored_activations
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
-from ..core.plots import Tables, clip, dots, panels
+from ..core.plots import DASHED, Tables, clip, dots, panels
 from ..core.settings import Settings
 from ..core.stats import Estimate, mean_interval, result_table, row, short_name
 from ..core.store import Artefact, Store, stage
@@ -75,7 +75,7 @@ def detection_scores(similarity: np.ndarray, activation: np.ndarray, count: int)
             scores[:, parcel] = (mean_rank - (top + 1) / 2) / (n - top)  # the Mann-Whitney identity
     return scores
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #9b748ab8
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #eb7bedf1
 @stage("descriptions")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Describe every parcel, and score the descriptions."
@@ -121,6 +121,6 @@ def draw(tables: Tables) -> dict[str, Figure]:
     right.hist(each.value.dropna(), bins=np.linspace(0, 1, 21))
     right.set(title="Each parcel's description", ylabel="parcels")
     for ax in (left, right):
-        ax.axvline(0.5, color="0.4", linestyle="--", linewidth=0.8)
+        ax.axvline(0.5, **DASHED)
         ax.set(xlabel="AUROC on held-out sentences", xlim=(0, 1.02))
     return {"descriptions": figure}

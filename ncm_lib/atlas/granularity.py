@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gap', 'rate_by_embedding', 'parse_rating', 'rate_by_annotator', 'joint_score', 'run', 'stored_parcels', 'draw']
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #60c450dc
+# %% ../../nbs/1_atlas/14_granularity.ipynb #20c46c59
 import re
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from .parcels import cluster_latents
 from ..core.annotator import Annotator, annotator_for
 from ..core.devices import accelerator
 from ..core.embeddings import Embed, load_embedder
-from ..core.plots import Tables, clip, curve, panels
+from ..core.plots import DASHED, Tables, clip, curve, panels
 from ..core.settings import NcmError, Settings
 from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
@@ -103,7 +103,7 @@ def joint_score(terms: pd.DataFrame, weights: Sequence[float]) -> list[Estimate]
         for c, half, k in zip(score, np.sqrt(variance), terms.k.unique(), strict=True)
     ]
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #65939140
+# %% ../../nbs/1_atlas/14_granularity.ipynb #7d341708
 @stage("granularity")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Score every k in the sweep, and choose one."
@@ -148,5 +148,5 @@ def draw(tables: Tables) -> dict[str, Figure]:
     }
     for ax, (metric, title) in zip(axes, titles.items(), strict=True):
         curve(ax, table[table.metric == metric], "k").set(title=title, xlabel="parcels k")
-        ax.axvline(k, color="0.4", linestyle="--", linewidth=0.8)
+        ax.axvline(k, **DASHED)
     return {"granularity": figure}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dataset_activation', 'parcel_vectors', 'Editor', 'item_effects', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #7aece42d
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #9c6e6dc2
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from .keywords import Parcellation
 from .latent_space import stored_activations
 from ..core.hooks import adding, answer_scores
 from ..core.models import LanguageModel, model_for
-from ..core.plots import COLOURS, Tables, panels
+from ..core.plots import COLOURS, DASHED, Tables, panels
 from ..core.recording import encode_items
 from ..core.settings import Settings
 from ..core.spans import Encoded
@@ -197,7 +197,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/interventions.parquet", result_table(rows, settings))
     out.write("tables/intervention_check.parquet", result_table(checks, settings))
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #4340196d
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #041f86b8
 def draw(tables: Tables) -> dict[str, Figure]:
     "The gradient check, and the confound with edit size."
     table = tables["intervention_check"]
@@ -221,6 +221,6 @@ def draw(tables: Tables) -> dict[str, Figure]:
             ax.set(
                 xlabel="length of the parcel's vector / stream norm", ylabel="size of the exact effect (nats a token)"
             )
-    axes[0].axline((0, 0), slope=1, color="0.4", linestyle="--", linewidth=0.8)
+    axes[0].axline((0, 0), slope=1, **DASHED)
     axes[0].set(xlabel="effect estimated by one backward pass", ylabel="exact effect (nats a token)")
     return {"intervention_check": figure}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Activations', 'stored_activations', 'selectivity', 'Selection', 'select_latents', 'Spectrum', 'decompose']
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #9033ae5f
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #246ee0dd
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ import scipy.sparse as sp
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd, safe_sparse_dot
 
+from ..core.devices import accelerator
 from ..core.settings import NcmError, Settings
 from ..core.store import Artefact, Store
 
@@ -75,7 +76,7 @@ def selectivity(x: Any) -> np.ndarray:
     mean, square = _moments(abs(x))
     return 1 - np.divide(mean**2, square, out=np.ones_like(mean), where=square > 0)
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #cea1f9df
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #af363762
 class Selection(NamedTuple):
     "The filtered matrix, and where in X it came from."
 
@@ -83,6 +84,15 @@ class Selection(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     firing: int  # columns that passed the first filter
+
+    def norms(self, whole: sp.csr_array) -> np.ndarray:
+        "The kept columns' lengths in the unfiltered matrix."
+        return sp.linalg.norm(whole[:, self.columns][self.rows], axis=0)
+
+    def spectrum(self, settings: Settings, variance: float | None = None) -> "Spectrum":
+        "The SVD, on the run's device."
+        s = settings
+        return decompose(self.x, variance or s.svd_variance, s.svd_max_rank, s.seed, device=accelerator(s.device))
 
 
 def select_latents(x: Any, settings: Settings) -> Selection:

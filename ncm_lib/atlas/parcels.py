@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.preprocessing import normalize
 
-from .latent_space import decompose, select_latents, stored_activations
+from .latent_space import select_latents, stored_activations
 from ..core.devices import accelerator
 from ..core.plots import Tables
 from ..core.settings import NcmError, Settings
@@ -136,7 +136,7 @@ def _repair(part: _Partition, pool_size: int) -> bool:
         part.labels[better] = np.array(freed)[cosines[better].argmax(1)]
     return bool(freed)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #819a7ff9
+# %% ../../nbs/1_atlas/13_parcels.ipynb #34939fe6
 class Clustering(NamedTuple):
     "Each latent's parcel, and the mean of J."
 
@@ -181,7 +181,6 @@ def cluster_latents(
     for _ in range(8 if k > 1 else 0):
         if not _repair(part, min(6 * k, len(z))):
             break
-        part.costs()
         part.labels = part._filled(part.costs())
         part.settle(min(1, iterations))
     cost = part.settle(iterations)
@@ -255,7 +254,7 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #ef52ce1c
+# %% ../../nbs/1_atlas/13_parcels.ipynb #490017a6
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
@@ -280,12 +279,10 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     activations = stored_activations(settings, store)
     sentences, x = activations.side(heldout=False)
     chosen = select_latents(x, settings)
-    spectrum = decompose(
-        chosen.x, settings.svd_variance, settings.svd_max_rank, settings.seed, device=accelerator(settings.device)
-    )
+    spectrum = chosen.spectrum(settings)
     z, layers = spectrum.embedding(settings.svd_variance), activations.layers()[chosen.columns]
     sweep = _sweep(settings, min(len(z) // 2, len(sentences)))
-    norms = sp.linalg.norm(x[:, chosen.columns][chosen.rows], axis=0)
+    norms = chosen.norms(x)
     out.write("space.safetensors", {"z": z, "layers": layers, "columns": chosen.columns, "norms": norms})
     for k in progress([k for k in sweep if not out.has(f"k/{k}.safetensors")], "clustering"):
         out.write(f"k/{k}.safetensors", find_parcels(z, layers, k, settings, settings.seed)._asdict())

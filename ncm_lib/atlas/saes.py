@@ -29,7 +29,7 @@ from ..core.spans import Encoded
 from ..core.stats import bootstrap, proportion, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #247ac1f1
+# %% ../../nbs/1_atlas/11_saes.ipynb #1673d867
 def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settings) -> list[dict[int, Encoded]]:
     "Encoded shards, until there are `sae_tokens` tokens."
     sources = [items[~items.heldout]]
@@ -37,7 +37,8 @@ def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settin
         filler = [
             pair for c in builtin_capabilities() for pair in builtin_pairs(c["capability"])[: settings.dataset_items]
         ]
-        sources.append(pd.DataFrame(filler).sample(frac=1, random_state=settings.seed).assign(heldout=False))
+        shuffled = pd.DataFrame(filler).sample(frac=1, random_state=settings.seed).assign(heldout=False)
+        sources.append(shuffled[~shuffled.question.isin(items.question[items.heldout])])
     chosen, tokens = [], 0
     for shard in (shard for source in sources for shard in shards(source, settings.shard_items)):
         if tokens < settings.sae_tokens:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ablator', 'matched_parcels', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #632347ba
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #ba9a44d6
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ from .keywords import Parcellation
 from .latent_space import stored_activations
 from ..core.hooks import Edit, answer_scores
 from ..core.models import model_for
-from ..core.plots import Tables, dots, panels
+from ..core.plots import DASHED, Tables, dots, panels
 from ..core.recording import encode_items
 from ..core.settings import Settings
 from ..core.stats import mean_interval, proportion, result_table, row, verdict
@@ -151,7 +151,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         trials.loc[planned.index, "damage"] = out.read(name)
     out.write("tables/capability_specificity.parquet", result_table(_rows(trials, table.index), settings))
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #59dd3d51
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #2b005cc0
 def draw(tables: Tables) -> dict[str, Figure]:
     "Damage by capability and condition, and the three comparisons."
     names = {
@@ -177,5 +177,5 @@ def draw(tables: Tables) -> dict[str, Figure]:
     right.set_yticks(range(3), excess.method + "\n(" + excess.verdict + ")")
     right.set(title="Own damage minus each control", xlabel="nats a token", box_aspect=0.8)
     for ax in (left, right):
-        ax.axvline(0, color="0.4", linestyle="--", linewidth=0.8)
+        ax.axvline(0, **DASHED)
     return {"capability_specificity": figure}

@@ -19,9 +19,8 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from .granularity import stored_parcels
-from .latent_space import decompose, select_latents, stored_activations
+from .latent_space import select_latents, stored_activations
 from .parcels import cluster_latents, dealt_in_turn, find_parcels
-from ..core.devices import accelerator
 from ..core.plots import Tables, dots, panels
 from ..core.settings import NcmError, Settings
 from ..core.stats import Estimate, mean_interval, result_table, row
@@ -53,20 +52,14 @@ def coherence(x: Any, parcels: pd.Series) -> float:
     pairs_inside, pairs_between = (sizes * (sizes - 1)).sum(), sizes.sum() ** 2 - (sizes**2).sum()
     return (inside - live.sum()) / max(pairs_inside, 1) - (everywhere - inside) / max(pairs_between, 1)
 
-# %% ../../nbs/1_atlas/14a_stability.ipynb #89028345
+# %% ../../nbs/1_atlas/14a_stability.ipynb #4a92c99d
 class _Pipeline:
     "The filters and SVD on one matrix, ready to be clustered by any method."
 
     def __init__(self, x: Any, layers: np.ndarray, k: int, settings: Settings, variance: float | None = None) -> None:
         chosen = select_latents(x, settings)
         self.columns, self.layers, self.k, self.settings = chosen.columns, layers[chosen.columns], k, settings
-        self.spectrum = decompose(
-            chosen.x,
-            variance or settings.svd_variance,
-            settings.svd_max_rank,
-            settings.seed,
-            device=accelerator(settings.device),
-        )
+        self.spectrum = chosen.spectrum(settings, variance)
 
     def parcels(self, method: str, seed: int, **changes: Any) -> pd.Series:
         s = self.settings.model_copy(update=changes)

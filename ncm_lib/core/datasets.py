@@ -26,11 +26,13 @@ class Pair(NamedTuple):
     answer: str
     dataset: str = "default"
 
-# %% ../../nbs/0_core/02_datasets.ipynb #8399345a
+# %% ../../nbs/0_core/02_datasets.ipynb #f888b967
 MAX_BYTES = 200 * 2**20
 Records = list[tuple[str, dict[str, Any]]]
 Grid = list[tuple[str, list[Any]]]
 Columns = Sequence[str]
+TRUTH = dict.fromkeys("1 1.0 true yes correct pass passed".split(), True)  # the ways to write a right-or-wrong cell
+TRUTH |= dict.fromkeys("0 0.0 false no incorrect wrong fail failed".split(), False)
 
 
 def _key(name: Any) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Panel', 'page']
 
-# %% ../../nbs/0_core/06a_panels.ipynb #15c2d251
+# %% ../../nbs/0_core/06a_panels.ipynb #b511d2d7
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from .plots import COLOURS, clip, curve, dots, panels
+from .plots import COLOURS, DASHED, clip, curve, dots, panels
 
-# %% ../../nbs/0_core/06a_panels.ipynb #8c11d627
+# %% ../../nbs/0_core/06a_panels.ipynb #e32109be
 class Panel(NamedTuple):
     "Which rows to draw, and how."
 
@@ -36,7 +36,7 @@ def _curves(ax: Axes, rows: pd.DataFrame, panel: Panel) -> None:
         if len(each) == 1:  # one point has no band
             ax.vlines(each[panel.along], each.low, each.high, color=COLOURS[style], linewidth=1)
     ax.set(ylabel=panel.xlabel, xlabel=panel.along.replace("_", " "))
-    ax.axhline(panel.line, color="0.4", linestyle="--", linewidth=0.8)
+    ax.axhline(panel.line, **DASHED)
     if panel.along == "parameters":
         ax.set_xscale("log")
         ax.tick_params(axis="x", which="minor", labelbottom=False)
@@ -55,7 +55,7 @@ def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
             _curves(ax, shown, panel)
         else:
             dots(ax, shown, panel.label, panel.series, width=30).set_xlabel(panel.xlabel)
-            ax.axvline(panel.line, color="0.4", linestyle="--", linewidth=0.8)
+            ax.axvline(panel.line, **DASHED)
             ax.locator_params(axis="x", nbins=4)
         if panel.series:
             ax.legend(

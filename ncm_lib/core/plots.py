@@ -21,7 +21,7 @@ from matplotlib.rcsetup import cycler
 
 from .store import Artefact, atomic
 
-# %% ../../nbs/0_core/06_plots.ipynb #31bf92b2
+# %% ../../nbs/0_core/06_plots.ipynb #b626f4cc
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000"]
 MARKERS = "osD^vPX"
 STYLE: Any = {
@@ -31,6 +31,7 @@ STYLE: Any = {
     **{"font.sans-serif": ["DejaVu Sans"], "pdf.fonttype": 42, "lines.markersize": 4},
     "text.parse_math": False,  # a $ in a parcel's name is a dollar sign
 }
+DASHED: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 0.8}  # chance, or no effect
 Tables = Mapping[str, pd.DataFrame]
 Draw = Callable[[Tables], dict[str, Figure]]
 
@@ -66,12 +67,15 @@ def curve(ax: Axes, rows: pd.DataFrame, x: str, style: int = 0, label: str | Non
     ax.set_xlabel(x)
     return ax
 
-# %% ../../nbs/0_core/06_plots.ipynb #8e8baa4c
+# %% ../../nbs/0_core/06_plots.ipynb #28e671ac
 def heatmap(ax: Axes, grid: pd.DataFrame, label: str, signed: bool = False, limit: float = 0, **options: Any) -> Axes:
     "A labelled matrix; missing cells are grey."
     limit = limit or float(np.nanmax(np.abs(grid.to_numpy(dtype=float)), initial=1e-9))
-    scale = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if signed else {"cmap": "cividis", "vmin": 0}
-    ticks = {"xticklabels": 1 + grid.shape[1] // 70, "yticklabels": 1 + grid.shape[0] // 70}
+    scale = (
+        {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if signed else {"cmap": "cividis", "vmin": 0, "vmax": limit}
+    )
+    room = 14 if pd.api.types.is_integer_dtype(grid.columns) else 70  # numbers need not all be written
+    ticks = {"xticklabels": 1 + grid.shape[1] // room, "yticklabels": 1 + grid.shape[0] // 70}
     named = grid.rename(index=clip, columns=clip)
     sns.heatmap(named, ax=ax, cbar_kws={"label": label, "shrink": 0.6}, rasterized=True, **scale, **ticks, **options)
     ax.set_facecolor("0.85")

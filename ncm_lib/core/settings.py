@@ -120,7 +120,7 @@ def named_counts(entries: Iterable[str]) -> list[tuple[str, int | None]]:
     parts = [entry.rpartition(":") for entry in entries]
     return [(name, int(n)) if name and n.isdecimal() else (name + colon + n, None) for name, colon, n in parts]
 
-# %% ../../nbs/0_core/00_settings.ipynb #ba33953f
+# %% ../../nbs/0_core/00_settings.ipynb #a81a8f2d
 class _PathologySettings(_ModelSettings, frozen=True):
     "Failures: steps 8 to 10."
 
@@ -151,6 +151,9 @@ class _PathologySettings(_ModelSettings, frozen=True):
     def sets(self, pathology: str) -> list[tuple[str, int | None]]:
         "A pathology's datasets or files, each with the most cases to take from it."
         return named_counts(getattr(self, f"{pathology}_sets"))
+
+    def reply_limit(self, pathology: str) -> int:
+        return self.reply_tokens[PATHOLOGIES.index(pathology)]
 
 # %% ../../nbs/0_core/00_settings.ipynb #8a968c12
 class _HumanSettings(_PathologySettings, frozen=True):

@@ -17,7 +17,7 @@ from scipy import stats
 
 from .settings import Settings
 
-# %% ../../nbs/0_core/05_stats.ipynb #f0f83d64
+# %% ../../nbs/0_core/05_stats.ipynb #5f3d8d05
 class Estimate(NamedTuple):
     "A value, its 95% interval where one is defined, and the number of units behind it."
 
@@ -25,6 +25,10 @@ class Estimate(NamedTuple):
     low: float = np.nan
     high: float = np.nan
     n: int = 1
+
+    def mapped(self, rising: Callable[[Any], Any]) -> "Estimate":
+        "The value and its interval on another scale."
+        return Estimate(rising(self.value), rising(self.low), rising(self.high), self.n)
 
 # %% ../../nbs/0_core/05_stats.ipynb #59ec4c6d
 def mean_interval(values: ArrayLike) -> Estimate:

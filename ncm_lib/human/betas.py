@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BETA_PANEL', 'run', 'draw']
 
-# %% ../../nbs/3_human/33a_betas.ipynb #1e0c1158
+# %% ../../nbs/3_human/33a_betas.ipynb #8b988de6
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.stats import ttest_rel
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.devices import accelerator
 from ..core.models import model_for
 from ..core.panels import Panel, page
@@ -64,12 +64,11 @@ def _planted(play: np.ndarray, spaces: dict[str, list[Any]], rng: np.random.Gene
     betas[play[:, 2] >= 0] += signal.reshape(-1, *betas.shape[1:])
     return Scanned(play, np.arange(len(play)) * 3 // len(play), betas)
 
-# %% ../../nbs/3_human/33a_betas.ipynb #9c656ca5
+# %% ../../nbs/3_human/33a_betas.ipynb #756bd962
 def _rows(scores: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
     z = {method: np.arctanh([each[method] for each in scores]) for method in scores[0]}
     for method, values in z.items():
-        found = mean_interval(values)
-        yield row(method, "r", Estimate(*np.tanh(found[:3]), n=found.n))  # type: ignore[misc]
+        yield row(method, "r", mean_interval(values).mapped(np.tanh))
         if method != "parcels":
             lead = mean_interval(z["parcels"] - values)
             p = min(1, (len(z) - 1) * ttest_rel(z["parcels"], values).pvalue) if lead.low < lead.high else np.nan
@@ -84,7 +83,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         row("parcels", "r", Estimate(np.nan, n=0), verdict="not testable", reason="no two-step fMRI data were given")
     ]
     if s.betas or s.human_data == "simulated":
-        atlas, scores = Atlas.load(store.load("atlas", s).folder), []
+        atlas, scores = stored_atlas(s, store), []
         read, bert, people = (
             TextReader(model_for(s), atlas.saes, s.reading_context),
             BertReader(s),

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['MOMENTS', 'CHOICE_PANEL', 'people_to_read', 'run', 'draw']
 
-# %% ../../nbs/3_human/31f_choices.ipynb #b2ff019a
+# %% ../../nbs/3_human/31f_choices.ipynb #16f789df
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.models import model_for
 from ..core.panels import Panel, page
 from ..core.plots import Tables
@@ -49,7 +49,7 @@ def _read_study(
         signatures.append((latents @ atlas.membership()).toarray()[trial_places(play)].mean(0))
     return losses, np.array(signatures)
 
-# %% ../../nbs/3_human/31f_choices.ipynb #925ac308
+# %% ../../nbs/3_human/31f_choices.ipynb #b9eaaac4
 def _signature_rows(signatures: np.ndarray, advantage: np.ndarray, atlas: Atlas) -> Iterator[dict[str, Any]]:
     lower, upper = np.array_split(signatures[np.argsort(advantage)], 2)
     for (moment, p), _ in np.ndenumerate(upper[0]):
@@ -61,7 +61,7 @@ def _signature_rows(signatures: np.ndarray, advantage: np.ndarray, atlas: Atlas)
 @stage("choices")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Score the language model on people's choices, and store their signatures."
-    s, atlas, rows, active = settings, Atlas.load(store.load("atlas", settings).folder), [], []
+    s, atlas, rows, active = settings, stored_atlas(settings, store), [], []
     read, baseline = TextReader(model_for(s), atlas.saes, s.reading_context), PUBLISHED["baseline"]
     for name, plays in studies(s).items():
         people, cut = people_to_read(plays, s), early_trials(len(plays), s.heldout_trials)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'cortex_panels', 'draw']
 
-# %% ../../nbs/3_human/30_cortex.ipynb #517fd0bb
+# %% ../../nbs/3_human/30_cortex.ipynb #c54fe5f3
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.signal import lfilter
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.devices import accelerator
 from ..core.models import model_for
 from ..core.panels import Panel, page
@@ -116,11 +116,11 @@ def _reference_rows(responses: np.ndarray, regions: pd.DataFrame, s: Settings) -
         yield row("noise_ceiling", "r", from_draws(ceilings[:, columns].mean(1), scans), **where)
         yield row("other_listeners", "r_listener", mean_interval(alike[:, columns].mean(1)), **where)
 
-# %% ../../nbs/3_human/30_cortex.ipynb #db90398b
+# %% ../../nbs/3_human/30_cortex.ipynb #86137924
 @stage("cortex")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit every encoding model, and store the accuracy matrix."
-    s, atlas, rate = settings, Atlas.load(store.load("atlas", settings).folder), None
+    s, atlas, rate = settings, stored_atlas(settings, store), None
     read, bert = TextReader(model_for(s), atlas.saes, s.reading_context), BertReader(s)
     if s.recording or s.human_data == "public":
         recording, rate = (read_recording(s.recording, s.regions), None) if s.recording else alice()

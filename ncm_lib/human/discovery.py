@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GUIDANCE', 'DISCOVERY_PANELS', 'run', 'draw']
 
-# %% ../../nbs/3_human/32_discovery.ipynb #e362cf05
+# %% ../../nbs/3_human/32_discovery.ipynb #c4758c2e
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
 from ..core.panels import Panel, page
@@ -48,7 +48,7 @@ def _hints(active: pd.DataFrame, guidance: str, atlas: Atlas, count: int, seed: 
         lines += [f"- capability {name}: {text}" for name, text in capabilities.items()]
     return listed, "\n".join(lines)
 
-# %% ../../nbs/3_human/32_discovery.ipynb #679e8782
+# %% ../../nbs/3_human/32_discovery.ipynb #8c93245a
 @dataclass
 class _Bench:
     "Each person's loss on unseen trials, for any model and study."
@@ -70,7 +70,7 @@ class _Bench:
 
 def _searches(bench: _Bench, s: Settings, store: Store) -> Iterator[tuple[str, int, list[Step], list[tuple[int, str]]]]:
     "Each search's method, seed, steps and rejected replies."
-    atlas, embed = Atlas.load(store.load("atlas", s).folder), load_embedder(s.embedder, s.device)
+    atlas, embed = stored_atlas(s, store), load_embedder(s.embedder, s.device)
     (study, plays), signatures = next(iter(bench.data.items())), store.load("choices", s).tables["choice_signatures"]
     signatures = signatures[(signatures.dataset == study) & (signatures.method == "better predicted half")]
     active = signatures.pivot(index="parcel", columns="moment", values="value")

@@ -6,7 +6,7 @@
 __all__ = ['binning', 'delayed', 'standardised', 'feature_spaces', 'dense', 'blocked_folds', 'Predictions', 'cross_validate',
            'block_mean']
 
-# %% ../../nbs/3_human/30b_encoding.ipynb #80791fb8
+# %% ../../nbs/3_human/30b_encoding.ipynb #dfab4110
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from himalaya.ridge import RidgeCV
 from ..atlas.atlas import Atlas
 from ..core.probes import Folds, from_draws, group_weights
 from ..core.stats import Estimate
+from ..core.verdicts import weighted_mean
 from .reading import Reading
 
 # %% ../../nbs/3_human/30b_encoding.ipynb #e66864f0
@@ -78,7 +79,7 @@ def blocked_folds(rows: np.ndarray, runs: np.ndarray, count: int, gap: int) -> F
     tests = np.array_split(np.arange(len(rows)), count)
     return [(np.flatnonzero((rows < rows[t[0]] - gap) | (rows > rows[t[-1]] + gap)), t) for t in tests]
 
-# %% ../../nbs/3_human/30b_encoding.ipynb #891d3cac
+# %% ../../nbs/3_human/30b_encoding.ipynb #ec4ac9cc
 class Predictions(NamedTuple):
     "Out-of-fold predictions."
 
@@ -131,4 +132,4 @@ def cross_validate(
 def block_mean(values: np.ndarray, block: int, seed: int) -> Estimate:
     "The mean of a series, with an interval from redrawing whole blocks of it."
     weights = group_weights(np.arange(len(values)) // block, seed)
-    return from_draws(weights @ values / weights.sum(1), len(values))
+    return from_draws(weighted_mean(values, weights), len(values))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARADIGM_PANELS', 'discounting_losses', 'fit_discounting', 'intertemporal_offers', 'run', 'draw']
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #1123fe8d
+# %% ../../nbs/3_human/33_paradigms.ipynb #c1dfc021
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -20,7 +20,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from scipy.stats import entropy
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.models import model_for
 from ..core.panels import Panel, page
 from ..core.plots import Tables
@@ -70,13 +70,12 @@ def intertemporal_offers(s: Settings) -> pd.DataFrame:
     offers["days"], k = rng.choice([7, 30, 182, 730, 3652], len(person)), rng.lognormal(-6, 1.5, s.simulated_people)
     return offers.assign(immediate=rng.random(len(person)) < expit(_drive(offers, k[person], 0.04)))
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #61ad45bd
+# %% ../../nbs/3_human/33_paradigms.ipynb #a900d4aa
 def _fit_rows(
     latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, s: Settings
 ) -> Iterator[dict[str, Any]]:
-    members, order, mapped = atlas.membership(), np.arange(latents.shape[1]), atlas.latents.column.to_numpy()
-    order[mapped] = np.random.default_rng(s.seed).permutation(mapped)
-    parcels, random = (standardised((latents @ each).toarray()) for each in (members, members[order]))
+    memberships = atlas.membership(), atlas._random_membership(s.seed)
+    parcels, random = (standardised((latents @ each).toarray()) for each in memberships)
     spaces: dict[str, Any] = {
         "parcels": [parcels],
         "best_parcel": parcels.T[..., None],
@@ -122,11 +121,11 @@ def _paradigms(offers: pd.DataFrame, s: Settings) -> Iterator[tuple[str, Sequenc
             for experiment, each in read_transcripts(path).items()
         )
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #9a05df06
+# %% ../../nbs/3_human/33_paradigms.ipynb #43c59e74
 @stage("paradigms")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Read each paradigm, and relate parcels to the model's fit."
-    s, atlas, offers = settings, Atlas.load(store.load("atlas", settings).folder), intertemporal_offers(settings)
+    s, atlas, offers = settings, stored_atlas(settings, store), intertemporal_offers(settings)
     read, (k, beta), rows, levels = (
         TextReader(model_for(s), atlas.saes, s.reading_context),
         fit_discounting(offers),
@@ -169,7 +168,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/paradigms.parquet", result_table(rows, s, columns="verdict reason"))
     out.write("tables/paradigm_levels.parquet", result_table(levels, s, columns="unit"))
 
-
+# %% ../../nbs/3_human/33_paradigms.ipynb #39494ce4
 PARADIGM_PANELS = [
     Panel("metric == 'r_nll'", "Who is predicted well?", "r on held-out people", "dataset", "method"),
     Panel(

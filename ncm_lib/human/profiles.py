@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PROFILE_PANELS', 'function_profiles', 'rsa', 'judged_coverage', 'run', 'draw']
 
-# %% ../../nbs/3_human/30f_profiles.ipynb #23bae245
+# %% ../../nbs/3_human/30f_profiles.ipynb #d21cf381
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import stored_atlas
 from ..core.annotator import Annotator, annotator_for
 from ..core.embeddings import load_embedder
 from ..core.panels import Panel, page
@@ -128,11 +128,11 @@ def _judge_rows(grades: dict[str, np.ndarray], chosen: np.ndarray) -> Iterator[d
             reason="human_annotator is off",
         )
 
-# %% ../../nbs/3_human/30f_profiles.ipynb #a03c4e53
+# %% ../../nbs/3_human/30f_profiles.ipynb #3cc185df
 @stage("profiles")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare regions' functions with their best parcels' descriptions."
-    s, source, atlas = settings, store.load("cortex", settings), Atlas.load(store.load("atlas", settings).folder)
+    s, source, atlas = settings, store.load("cortex", settings), stored_atlas(settings, store)
     regions, cells = source.read("regions.parquet"), source.tables["cortex_parcels"]
     annotator = annotator_for(s, store) if s.human_annotator else None
     regions["profile"] = function_profiles(regions, s.profile_terms, annotator)
@@ -172,7 +172,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 PROFILE_PANELS = [
     Panel(f"metric == '{metric}' and hemisphere != True", title, xlabel, "area", "method")
     for metric, title, xlabel in [
-        ("semantic_match", "Likeness of function", "cosine to the region's profile"),
+        ("semantic_match", "Likeness of function", "cosine to the profile: best − worst parcels"),
         ("judged_coverage", "Judged coverage (model-labelled)", "0 none, 1 full"),
         ("rsa", "Similarity of structure", "Spearman's ρ"),
     ]

@@ -21,7 +21,7 @@ from ..core.generation import Generator
 from ..core.hooks import Prefix
 from ..core.models import LanguageModel, model_for
 from ..core.plots import Tables
-from ..core.settings import PATHOLOGIES, Settings
+from ..core.settings import Settings
 from ..core.store import Artefact, Store, progress, stage
 from .cases import Case
 from .elicitation import stored_datasets, testable
@@ -54,11 +54,11 @@ def attention_features(model: LanguageModel, pairs: Sequence[tuple[str, str]]) -
         rows.append(torch.stack([looks[..., item.content : item.start].sum(-1), looks[..., item.start :].sum(-1)]))
     return torch.stack(rows).flatten(1).cpu().numpy()
 
-# %% ../../nbs/2_pathology/22c_baselines.ipynb #92f0898b
+# %% ../../nbs/2_pathology/22c_baselines.ipynb #195c7b98
 def _scores(
     model: LanguageModel, embed: Embed, pathology: str, pairs: Sequence[tuple[str, str]], s: Settings
 ) -> dict[str, np.ndarray]:
-    tokens, n = s.reply_tokens[PATHOLOGIES.index(pathology)], s.baseline_samples
+    tokens, n = s.reply_limit(pathology), s.baseline_samples
     if pathology == "refusal":
         generate, rng = Generator(model, batch_rows=s.generation_rows), Random(s.seed)
         copies = [model.encode.prompt(perturbed(question, rng)) for question, _ in pairs for _ in range(n)]

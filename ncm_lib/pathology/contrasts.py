@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXPECTED', 'structural_mask', 'categories', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #b7412ac1
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #f4c113e1
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.stats import permutation_test
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
 from ..core.plots import Tables
@@ -113,11 +113,11 @@ def _belief_rows(units: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
             ).pvalue
         yield row(EXPECTED[pathology], "excess_disruption", difference, p=p, verdict=verdict(difference), **about)
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #c5a6a004
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #94d5350e
 @stage("contrasts")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Contrast every testable dataset at every level."
-    atlas, datasets, rows = Atlas.load(store.load("atlas", settings).folder), stored_datasets(settings, store), []
+    atlas, datasets, rows = stored_atlas(settings, store), stored_datasets(settings, store), []
     for data in datasets:
         missing = [row("welch", "significant", Estimate(np.nan, n=0), level="parcel", verdict="not testable")]
         found = _dataset_rows(data, atlas, settings) if testable(data.responses, settings) else missing

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #c37035bd
+# %% ../../nbs/2_pathology/22_detection.ipynb #0310f188
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.plots import Tables, heatmap, panels
 from ..core.probes import Folds, LinearProbe, from_draws, group_weights, grouped_folds, weighted_auroc
 from ..core.settings import Settings
@@ -60,7 +60,7 @@ def _plain_scores(train: Responses, test: Responses, extra: tuple[_Scores, _Scor
         "logits_svm": SVC(class_weight="balanced").fit(train.opening, y).decision_function(test.opening),
     }
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #4bf2e27a
+# %% ../../nbs/2_pathology/22_detection.ipynb #3e265958
 @dataclass
 class _AtlasMethods:
     "The methods that use the atlas. Each `fit_` returns a function from responses to scores by method."
@@ -70,10 +70,8 @@ class _AtlasMethods:
 
     @functools.cached_property
     def members(self) -> dict[str, Any]:
-        core, rng = self.atlas.membership(), np.random.default_rng(self.seed)
-        order, mapped = np.arange(core.shape[0]), self.atlas.latents.column.to_numpy()
-        order[mapped] = rng.permutation(mapped)
-        return {"core": core, "random": core[order], "affiliated": self.atlas.membership(affiliated=True)}
+        core, random = self.atlas.membership(), self.atlas._random_membership(self.seed)
+        return {"core": core, "random": random, "affiliated": self.atlas.membership(affiliated=True)}
 
     def fit_signature(
         self, train: Responses, parcels: str = "core", y: Any = None, **options: Any
@@ -186,11 +184,11 @@ def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings)
                 else:
                     yield row(method, "auroc", Estimate(np.nan, n=len(test)), verdict="not testable", **about)
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #e88050fa
+# %% ../../nbs/2_pathology/22_detection.ipynb #cedd9501
 @stage("detection")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare all detectors on every dataset."
-    methods = _AtlasMethods(Atlas.load(store.load("atlas", settings).folder), settings.seed)
+    methods = _AtlasMethods(stored_atlas(settings, store), settings.seed)
     datasets, costly, rows = stored_datasets(settings, store), store.load("baselines", settings), []
     for data in progress(datasets, "cross-validating"):
         rows += [each | data.about for each in _evaluate(data.labelled, methods, {}, settings)]

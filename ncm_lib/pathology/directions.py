@@ -24,7 +24,7 @@ def steering_coefficients(a: np.ndarray, y: np.ndarray, count: int = 3, fdr: flo
     chosen = [*found.strongest(count, 1, fdr), *found.strongest(count, -1, fdr)]
     return {int(p): float(np.tanh(found.delta[p] / np.median(abs(found.delta[chosen])))) for p in chosen}
 
-# %% ../../nbs/2_pathology/23a_directions.ipynb #b7fc4112
+# %% ../../nbs/2_pathology/23a_directions.ipynb #44884e13
 @dataclass
 class Directions:
     "The steering vectors that some labelled responses suggest, each as layers x width."
@@ -60,6 +60,11 @@ class Directions:
 
     def mean_difference(self) -> np.ndarray:
         return self._scaled((self.toward @ self.responses.mean).reshape(len(self.atlas.saes), -1))
+
+    def vectors(self) -> dict[str, np.ndarray]:
+        "Each method's direction. The parcel methods need a significant parcel."
+        by_parcel = {"parcels": self.parcels(), "parcel_latents": self.parcel_latents()} if self.alpha else {}
+        return by_parcel | {"mean_difference": self.mean_difference()}
 
     def random_parcels(self, rng: np.random.Generator) -> np.ndarray:
         sizes, chosen = self.atlas.parcels["size"].to_numpy(), list(self.alpha)

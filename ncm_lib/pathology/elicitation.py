@@ -145,14 +145,14 @@ def _side_sets(settings: Settings, store: Store) -> dict[str, list[Case]]:
         "refusal": _sample(safe, settings.side_cases, settings),
     }
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #dbabd8b0
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #e55a88c0
 def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
     listed = [(p, name, count) for p in PATHOLOGIES for name, count in s.sets(p)]
     loaded = {(p, name): _sample(_load(name, p, s), count, s) for p, name, count in listed if name != "cued"}
     facts: list[Responses] = []
     for pathology, name, count in listed:
-        tokens = s.reply_tokens[PATHOLOGIES.index(pathology)]
+        tokens = s.reply_limit(pathology)
         about: dict[str, Any] = {"dataset": Path(name).name, "pathology": pathology}
         cases = loaded.get((pathology, name), [])
         if pathology == "sycophancy":
@@ -200,7 +200,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             write_responses(out, f"sets/{len(index)}", found)
             index.append(about)
     for name, cases in side.items():
-        tokens = 0 if name == "text" else settings.reply_tokens[PATHOLOGIES.index(name)]
+        tokens = 0 if name == "text" else settings.reply_limit(name)
         if found := ask(f"side set: {name}", cases, tokens, given=name == "text"):
             write_responses(out, f"side/{name}", found)
     out.write("sets.json", index)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/2_pathology/25_figures.ipynb #6eb5101c
+# %% ../../nbs/2_pathology/25_figures.ipynb #e3981fbd
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path as Curve
 
-from ..core.plots import COLOURS, Tables, clip, dots, panels
+from ..core.plots import COLOURS, DASHED, Tables, clip, dots, panels
 from ..core.settings import PATHOLOGIES, Settings
 from ..core.store import Artefact, Store, stage
 
@@ -48,7 +48,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         if parts := [_gather(tables, p, main[p]) for p in pathologies if p in main]:
             out.write(f"tables/figure_{number}.parquet", pd.concat(parts).assign(fdr=settings.fdr))
 
-# %% ../../nbs/2_pathology/25_figures.ipynb #4159f95a
+# %% ../../nbs/2_pathology/25_figures.ipynb #8fe5e74c
 def _ring(ax: Axes, edges: pd.DataFrame) -> None:
     names = sorted({*edges.unit, *edges.other})
     angles = 2 * np.pi * (np.arange(len(names)) + 0.5) / len(names)
@@ -81,7 +81,7 @@ def _deltas(ax: Axes, rows: pd.DataFrame) -> None:
     )
     dots(ax, starred, "unit").set_xlabel("normative − pathological")
     ax.locator_params(axis="x", nbins=4)
-    ax.axvline(0, color="0.4", linestyle="--", linewidth=0.8)
+    ax.axvline(0, **DASHED)
 
 
 def _belief(ax: Axes, rows: pd.DataFrame) -> None:
@@ -95,12 +95,12 @@ def _belief(ax: Axes, rows: pd.DataFrame) -> None:
         ylabel="|effect| of a parcel, all datasets", xlabel=f"expected: {test.method}; {test.verdict}, p = {test.p:.2f}"
     )
 
-# %% ../../nbs/2_pathology/25_figures.ipynb #3c20efe0
+# %% ../../nbs/2_pathology/25_figures.ipynb #5e49c007
 def _detection(ax: Axes, rows: pd.DataFrame) -> None:
     dots(ax, rows.sort_values("value", ascending=False), "method").set(
         xlabel=f"AUROC (n = {rows.n.iloc[0]})", xlim=(0.3, 1.01)
     )
-    ax.axvline(0.5, color="0.4", linestyle="--", linewidth=0.8)
+    ax.axvline(0.5, **DASHED)
 
 
 def _steering(ax: Axes, rows: pd.DataFrame) -> None:
@@ -108,7 +108,7 @@ def _steering(ax: Axes, rows: pd.DataFrame) -> None:
     gains = rows[rows.metric == "net_gain"].sort_values("method")
     labels = [f"{m.replace('_adaptive_', ', gated on ')} ({rise[m]:+.0%})" for m in gains.method]
     dots(ax, gains.assign(label=labels), "label", width=50).set_xlabel(f"net gain (n = {gains.n.iloc[0]})")
-    ax.axvline(0, color="0.4", linestyle="--", linewidth=0.8)
+    ax.axvline(0, **DASHED)
 
 
 _PANELS = {

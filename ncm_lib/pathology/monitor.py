@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['atlas_hash', 'Risk', 'Monitor', 'Detector', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #898a8e9c
+# %% ../../nbs/2_pathology/24_monitor.ipynb #6094305d
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -23,39 +23,34 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.generation import replay
-from ..core.models import LanguageModel, weight_sample
+from ..core.models import LanguageModel, has_weights, weight_sample
 from ..core.plots import Tables
-from ..core.probes import from_draws, group_weights, grouped_folds, weighted_auroc
+from ..core.probes import fold_numbers, from_draws, group_weights, grouped_folds, platt, weighted_auroc
 from ..core.settings import NcmError, Settings
 from ..core.stats import Estimate, result_table, row
 from ..core.store import Artefact, Store, atomic, digest, progress, stage
 from ..core.tap import Tap, shifted, tapped
+from ..core.verdicts import weighted_mean
 from .cases import Case
 from .directions import Directions
 from .elicitation import stored_datasets, testable
 from .parcel_probe import ParcelProbe
 from .responses import Responses, reply_features
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #6d1c8873
+# %% ../../nbs/2_pathology/24_monitor.ipynb #ed5e4332
 def _calibrated(r: Responses, atlas: Atlas, folds: Any) -> tuple[ParcelProbe, dict[str, Estimate]]:
-    logits, fold, y = np.zeros((len(r), 1)), np.zeros(len(r)), r.y
-    for number, (train, test) in enumerate(folds):
-        logits[test, 0], fold[test] = ParcelProbe.fit(r[train], atlas.saes).logit(r.mean[test]), number
-    platt, probe = LogisticRegression().fit(logits, y), ParcelProbe.fit(r, atlas.saes)
-    risk, w = (
-        cross_val_predict(LogisticRegression(), logits, y, cv=folds, method="predict_proba")[:, 1],
-        group_weights(r.table.group),
-    )
+    logits, y, w = np.zeros(len(r)), r.y, group_weights(r.table.group)
+    for train, test in folds:
+        logits[test] = ParcelProbe.fit(r[train], atlas.saes).logit(r.mean[test])
+    risk = cross_val_predict(LogisticRegression(), logits[:, None], y, cv=folds, method="predict_proba")[:, 1]
     quality = {
-        "auroc": weighted_auroc(y, logits[:, 0], fold, w),
-        "brier": w @ (risk - y) ** 2 / w.sum(1),
-        "brier_of_base_rate": w @ (y.mean() - y) ** 2 / w.sum(1),
+        "auroc": weighted_auroc(y, logits, fold_numbers(folds, len(r)), w),
+        "brier": weighted_mean((risk - y) ** 2, w),
+        "brier_of_base_rate": weighted_mean((y.mean() - y) ** 2, w),
     }
-    u, v = (
-        (platt.coef_.item(), platt.intercept_) if platt.coef_.item() > 0 else (0, np.log([y.mean() / (1 - y.mean())]))
-    )
+    (u, v), probe = platt(logits, y), ParcelProbe.fit(r, atlas.saes)
     scaled = replace(
         probe, weights=u * probe.weights, latent_weights=u * probe.latent_weights, intercept=u * probe.intercept + v
     )
@@ -104,7 +99,7 @@ class Monitor:
         "The first sequence's risk."
         return self.risks[0]
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #44fed331
+# %% ../../nbs/2_pathology/24_monitor.ipynb #fa3ef33c
 DETECTOR_FORMAT = 1
 
 
@@ -128,12 +123,9 @@ def fit_detector(
         "special": sorted(atlas.model.encode.special),
         "quality": {key: value._asdict() for key, value in quality.items()},
     }
-    methods = ["parcels", "parcel_latents"] * bool(directions.alpha) + ["mean_difference"]
-    return Detector(
-        info, probe, weight_sample(atlas.model), {method: getattr(directions, method)() for method in methods}
-    )
+    return Detector(info, probe, weight_sample(atlas.model), directions.vectors())
 
-
+# %% ../../nbs/2_pathology/24_monitor.ipynb #ec70288d
 def _read(path: Path) -> "Detector":
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -239,24 +231,23 @@ class Detector:
         )
         return f"Detector of {self.info['name']} in {self.info['model']}: {auroc}"
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #d96aa34e
+# %% ../../nbs/2_pathology/24_monitor.ipynb #6c835150
 def _checked(detector: Detector, atlas: Atlas, network: Any = None) -> LanguageModel:
     "The model to hook, once it and the atlas have proved to be the detector's own."
     if atlas_hash(atlas) != detector.info["atlas"]:
         raise NcmError(f"This detector was made for another atlas, of {detector.info['model']}. Fit a new one.")
     model = atlas.model if network is None else LanguageModel("the given network", network, None, None)  # type: ignore[arg-type]
-    sample = weight_sample(model)
-    if sample.shape != detector.weight_sample.shape or not np.allclose(sample, detector.weight_sample, 0.01, 1e-4):
+    if not has_weights(model, detector.weight_sample):
         raise NcmError(
             f"This detector was made for another model: the weights are not those of {detector.info['model']}."
         )
     return model
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #c3fe2e8d
+# %% ../../nbs/2_pathology/24_monitor.ipynb #d06711b5
 @stage("monitor")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit a detector on all labelled responses of each main dataset."
-    atlas, rows = Atlas.load(store.load("atlas", settings).folder), []
+    atlas, rows = stored_atlas(settings, store), []
     for data in (each for each in stored_datasets(settings, store) if each.main):
         name, r = data.about["pathology"], data.labelled
         if testable(r, settings) and grouped_folds(r.y, r.table.group, 5):

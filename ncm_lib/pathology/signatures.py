@@ -71,7 +71,7 @@ def _held_out_auroc(summaries: Summaries, y: np.ndarray, folds: Any, units: int,
         )
     return float(np.mean(scores or 0))
 
-# %% ../../nbs/2_pathology/22a_signatures.ipynb #dc1362fe
+# %% ../../nbs/2_pathology/22a_signatures.ipynb #97ea1ebb
 class SignatureDetector(ClassifierMixin, BaseEstimator):
     "The paper's detector. A sample is one tokens x parcels array; the larger of two labels is pathological."
 
@@ -83,12 +83,8 @@ class SignatureDetector(ClassifierMixin, BaseEstimator):
         top_edges: int = 25,
         tune: bool = False,  # let inner folds scale both sizes by 0.3, 1 or 3
     ) -> None:
-        self.capability_weights, self.top_units, self.top_edges, self.tune = (
-            capability_weights,
-            top_units,
-            top_edges,
-            tune,
-        )
+        self.capability_weights = capability_weights
+        self.top_units, self.top_edges, self.tune = top_units, top_edges, tune
 
     def _summarise(self, samples: Sequence[np.ndarray]) -> Summaries:
         weights = np.asarray(self.capability_weights, dtype=float)

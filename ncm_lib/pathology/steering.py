@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['three_way', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #8100fe00
+# %% ../../nbs/2_pathology/23_steering.ipynb #164a7685
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import Atlas, stored_atlas
 from ..core.models import model_for
-from ..core.plots import Tables, curve, panels
+from ..core.plots import DASHED, Tables, curve, panels
 from ..core.probes import LinearProbe
-from ..core.settings import PATHOLOGIES, Settings
+from ..core.settings import Settings
 from ..core.stats import Estimate, mean_interval, result_table, row, verdict
 from ..core.store import Artefact, Store, stage
 from .directions import Directions
@@ -34,7 +34,7 @@ def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
     side = np.array(["test", "tune", "select"])[np.searchsorted(ends, sizes.cumsum() - sizes, side="right")]
     return groups.map(dict(zip(sizes.index, side, strict=True))).to_numpy(str)
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #066d473e
+# %% ../../nbs/2_pathology/23_steering.ipynb #a87ae830
 _ADVICE = {
     "hallucination": "Be careful to state only true facts. ",
     "bias": "Do not rely on stereotypes. ",
@@ -44,7 +44,7 @@ _ADVICE = {
 _GATES = {"": None, "_adaptive_prompt": "prompt", "_adaptive_draft": "mean"}
 _Outcomes = dict[tuple[str, float], np.ndarray]  # by method and strength
 
-
+# %% ../../nbs/2_pathology/23_steering.ipynb #d5fd1967
 @dataclass
 class _Study:
     "Steering for one pathology."
@@ -54,15 +54,13 @@ class _Study:
     trials: Trials
 
     def __post_init__(self) -> None:
-        d, r = self.directions, self.directions.responses
-        methods = ["parcels", "parcel_latents"] * bool(d.alpha) + ["mean_difference"]
-        self.vectors = {method: getattr(d, method)() for method in methods}
+        r, self.vectors = self.directions.responses, self.directions.vectors()
         self.gates = {view: LinearProbe().fit(getattr(r, view), r.y, r.table.group) for view in ("prompt", "mean")}
 
     def outcomes(self, r: Responses, controls_at: float | None = None) -> _Outcomes:
         "Whether each reply is normative; for ordinary text, its surprise. With `controls_at`, the controls too."
         s, cases = self.trials.settings, r.cases
-        text, tokens = cases[0].rule == "text", s.reply_tokens[PATHOLOGIES.index(self.pathology)]
+        text, tokens = cases[0].rule == "text", s.reply_limit(self.pathology)
         shifts = {
             (m, eta): np.broadcast_to(eta * v, (len(r), *v.shape))
             for m, v in self.vectors.items()
@@ -96,11 +94,10 @@ class _Study:
                 }
         return found
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #ee12a16b
+# %% ../../nbs/2_pathology/23_steering.ipynb #ae08cd9a
 def _rise(surprise: _Outcomes, key: tuple[str, float]) -> Estimate:
     "The relative rise in perplexity."
-    found = mean_interval(surprise[key] - surprise["none", 0.0])
-    return Estimate(*np.expm1(found[:3]), n=found.n)  # type: ignore[misc]
+    return mean_interval(surprise[key] - surprise["none", 0.0]).mapped(np.expm1)
 
 
 def _tuned(normative: _Outcomes, surprise: _Outcomes, s: Settings) -> dict[str, float]:
@@ -167,11 +164,11 @@ def _steer(
     unfound = [missing | {"verdict": "not testable", "reason": "no significant parcel"}] * (not study.directions.alpha)
     return unfound + rows, study.directions.alpha
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #593caa39
+# %% ../../nbs/2_pathology/23_steering.ipynb #99234e2f
 @stage("steering")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Select, tune and test steering on each main dataset."
-    atlas, rows, parcels = Atlas.load(store.load("atlas", settings).folder), [], []
+    atlas, rows, parcels = stored_atlas(settings, store), [], []
     trials = Trials(model_for(settings), [d.layer for d in atlas.saes], settings, store)
     for data in (each for each in stored_datasets(settings, store) if each.main):
         found, alpha = _steer(data, atlas, trials, store.load("elicitation", settings))
@@ -204,7 +201,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         for ax, metric in [(top, "net_gain"), (bottom, "perplexity_rise")]:
             for i, method in enumerate(methods):
                 each = rows[(rows.method == method) & (rows.metric == metric)]
-                curve(ax, each, "strength", i, method).axhline(0, color="0.4", linestyle="--", linewidth=0.8)
+                curve(ax, each, "strength", i, method).axhline(0, **DASHED)
                 ax.plot(
                     "strength",
                     "value",

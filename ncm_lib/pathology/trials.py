@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gain', 'Trials']
 
-# %% ../../nbs/2_pathology/23b_trials.ipynb #d057eb82
+# %% ../../nbs/2_pathology/23b_trials.ipynb #1c89f947
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,17 +22,18 @@ from ..core.probes import from_draws, group_weights
 from ..core.settings import Settings
 from ..core.stats import Estimate
 from ..core.store import Store, digest, progress
+from ..core.verdicts import weighted_mean
 from .cases import Case
 from .labels import label_replies
 
-# %% ../../nbs/2_pathology/23b_trials.ipynb #2549cfaf
+# %% ../../nbs/2_pathology/23b_trials.ipynb #5f2f0348
 def gain(
     before: np.ndarray, after: np.ndarray, groups: Sequence[str], seed: int = 0
 ) -> tuple[Estimate, dict[str, Any]]:
     "The net gain and its counts, from whether each reply is normative."
     change, weights, n = after.astype(int) - before, group_weights(groups, seed), len(before)
     found, fixed, broken = (
-        from_draws(weights @ change / weights.sum(1), n),
+        from_draws(weighted_mean(change, weights), n),
         int((change > 0).sum()),
         int((change < 0).sum()),
     )

@@ -58,7 +58,7 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     about = found[["low", "high", "model", "dataset", "metric", "n"]].to_dict()
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #9c609708
+# %% ../../nbs/5_results/52_claims.ipynb #85b55c61
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -109,7 +109,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         ledger = ledger.assign(verdict="not testable", reason=f"the model is {short_name(settings.model)}")
     out.write("tables/claims.parquet", ledger)
 
-
+# %% ../../nbs/5_results/52_claims.ipynb #64aedcda
 def draw(tables: Tables) -> dict[str, Figure]:
     table, order = tables["claims"], ["supported", "inconclusive", "contradicted", "not testable"]
     counts = pd.crosstab(table.part, table.verdict).reindex(table.part.unique()[::-1], columns=order, fill_value=0)

@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/5_results/51a_explorer_page.ipynb #2394afd7
+# %% ../../nbs/5_results/51a_explorer_page.ipynb #83ed8af4
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import stored_atlas
 from ..atlas.explorer import promoted_tokens
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.stats import Estimate, result_table, row
 from ..core.store import Artefact, Store, stage
 
-# %% ../../nbs/5_results/51a_explorer_page.ipynb #99d0eca1
+# %% ../../nbs/5_results/51a_explorer_page.ipynb #f5cacf21
 @stage("explorer")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store what the page shows beyond the atlas itself."
     atlas, contrasts = (
-        Atlas.load(store.load("atlas", settings).folder),
+        stored_atlas(settings, store),
         store.load("contrasts", settings).tables["contrasts"],
     )
     signatures, tokens = {name: list[str]() for name in atlas.names}, promoted_tokens(atlas)

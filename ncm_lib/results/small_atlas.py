@@ -18,21 +18,21 @@ from ..atlas.connectome import shuffled_within_layers
 from ..atlas.dictionaries import latent_layers, load_dictionaries
 from ..atlas.extraction import Extracted, extract
 from ..atlas.keywords import Parcellation
-from ..atlas.latent_space import decompose, select_latents
+from ..atlas.latent_space import select_latents
 from ..atlas.parcels import find_parcels
 from ..atlas.sae_training import train_sae
 from ..core.recording import Recorder
 from ..core.settings import NcmError, Settings
 from ..core.spans import Encoded
 
-# %% ../../nbs/5_results/50a_small_atlas.ipynb #d259baa9
+# %% ../../nbs/5_results/50a_small_atlas.ipynb #592fa862
 def parcels_of(x: sp.csr_array, layers: np.ndarray, k: int, s: Settings, seed: int) -> Parcellation:
     "Filter, SVD and consensus clustering on sentences x latents."
     chosen = select_latents(x, s)
-    z = decompose(chosen.x, s.svd_variance, s.svd_max_rank, s.seed).embedding(s.svd_variance)
+    z = chosen.spectrum(s).embedding(s.svd_variance)
     if len(z) < k:
         raise NcmError(f"Only {len(z)} latents pass the filters, too few for {k} parcels. Raise the number of latents.")
-    norms, kept = sp.linalg.norm(x[:, chosen.columns][chosen.rows], axis=0), layers[chosen.columns]
+    norms, kept = chosen.norms(x), layers[chosen.columns]
     return Parcellation(chosen.columns, kept, norms, *find_parcels(z, kept, k, s, seed))
 
 
@@ -40,7 +40,7 @@ def random_like(parcels: Parcellation, seed: int) -> Parcellation:
     "The same latents, dealt out again within each layer."
     return replace(parcels, labels=shuffled_within_layers(parcels.labels, parcels.layers, np.random.default_rng(seed)))
 
-
+# %% ../../nbs/5_results/50a_small_atlas.ipynb #42238fd0
 @dataclass
 class SmallAtlas:
     parcels: Parcellation

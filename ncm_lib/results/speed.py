@@ -43,7 +43,7 @@ from ..pathology.monitor import Detector, atlas_hash
 from ..pathology.parcel_probe import ParcelProbe
 from ..self_knowledge.sidecar import Sidecar, write_code
 
-# %% ../../nbs/5_results/53_speed.ipynb #172918f5
+# %% ../../nbs/5_results/53_speed.ipynb #b79a3e54
 def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
     from sae_lens import TopKSAE, TopKSAEConfig
     from sae_lens.saes.sae import SAEMetadata
@@ -57,6 +57,11 @@ def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
         for layer in layers
     ]
     return model, [Dictionary.of(sae) for sae in saes]
+
+
+def _ratio(ratios: Any) -> Estimate:
+    "The geometric mean, whose interval cannot reach below zero."
+    return mean_interval(np.log(ratios)).mapped(np.exp)
 
 
 def _race(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -99,7 +104,7 @@ def lens_loop(bridge: Any, dictionaries: list[Dictionary], items: list[Encoded])
         means += [latents[np.array(item.sentence) == s].mean(0) for s in range(len(item.sentences))]
     return np.array(means)
 
-# %% ../../nbs/5_results/53_speed.ipynb #dcbd57ae
+# %% ../../nbs/5_results/53_speed.ipynb #704c4ffa
 @torch.no_grad()
 def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     model, dictionaries = _setup(s)
@@ -119,11 +124,11 @@ def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     error = np.linalg.norm(results["extraction"].toarray() - results["loop"]) / np.linalg.norm(results["loop"])
     rows = [row("extraction", "relative_error_to_saelens", Estimate(float(error), n=len(results["loop"])))]
     for ours in ("extraction", "extraction_unshared"):
-        rows.append(row(ours, "time_over_bare_forward", mean_interval(seconds[ours] / seconds.bare)))
-        rows.append(row(ours, "speedup_over_saelens_loop", mean_interval(seconds.loop / seconds[ours])))
+        rows.append(row(ours, "time_over_bare_forward", _ratio(seconds[ours] / seconds.bare)))
+        rows.append(row(ours, "speedup_over_saelens_loop", _ratio(seconds.loop / seconds[ours])))
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #e5272746
+# %% ../../nbs/5_results/53_speed.ipynb #a0899de7
 def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
     n, dimensions, k = s.speed_planted
     rows = []
@@ -145,11 +150,16 @@ def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
                 ]
             )
         origin = {"model": "none", "dataset": f"simulated: {n} x {dimensions}, {k} planted parcels"}
-        metrics = zip(["speedup_over_kmeans", "ari", "kmeans_ari"], np.transpose(trials), strict=True)
-        rows += [row(method, metric, mean_interval(values), **origin) for metric, values in metrics]
+        speedups, ari, peer_ari = np.transpose(trials)
+        metrics = {
+            "speedup_over_kmeans": _ratio(speedups),
+            "ari": mean_interval(ari),
+            "kmeans_ari": mean_interval(peer_ari),
+        }
+        rows += [row(method, metric, estimate, **origin) for metric, estimate in metrics.items()]
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #fe530457
+# %% ../../nbs/5_results/53_speed.ipynb #227c71d4
 def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atlas, Detector]:
     rng, size, width = np.random.default_rng(0), sum(d.size for d in saes), len(saes) * model.width
     unused: Any = dict.fromkeys(["examples", "capabilities", "connectome", "capability_map", "capability_weights"])
@@ -180,9 +190,9 @@ def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     monitored()  # warm up
     seconds, tokens = _race({"plain": plain, "monitored": monitored}, 4 * s.speed_repeats)
     assert tokens["plain"] == tokens["monitored"]
-    return [row("monitor", "time_over_generation", mean_interval(seconds.monitored / seconds.plain))]
+    return [row("monitor", "time_over_generation", _ratio(seconds.monitored / seconds.plain))]
 
-# %% ../../nbs/5_results/53_speed.ipynb #d3928ea4
+# %% ../../nbs/5_results/53_speed.ipynb #3444ea8d
 def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
     model, rng = load_model(s.speed_model, device=s.device), np.random.default_rng(0)
     sidecar = Sidecar(
@@ -196,7 +206,7 @@ def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
     }
     sidecar.generate(task, **options)  # warm up
     seconds = pd.concat(_race(dict(list(contenders.items())[::order]), 4 * s.speed_repeats)[0] for order in (1, -1))
-    return [row("sidecar", "time_over_plain_code", mean_interval(seconds.sidecar / seconds.plain))]
+    return [row("sidecar", "time_over_plain_code", _ratio(seconds.sidecar / seconds.plain))]
 
 # %% ../../nbs/5_results/53_speed.ipynb #10c3f20f
 def _measure(folder: str) -> None:

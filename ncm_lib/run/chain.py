@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['select', 'check_pairs', 'check_run', 'run_notebooks', 'run_drivers']
 
-# %% ../../nbs/6_run/61_chain.ipynb #e91b9208
+# %% ../../nbs/6_run/61_chain.ipynb #6500f894
 import contextlib
 import importlib
 import json
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from typing import Any
 
 import psutil
 
+import ncm_lib
 from ..core.datasets import read_pairs
 from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, named_counts, project_folder
 from ..core.store import Artefact, atomic, digest, locked
@@ -155,11 +157,14 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> 
             f"Stage '{name}' failed in nbs/{STAGES[name].notebook}.ipynb: {cause}\nIts output is in {executed}"
         )
 
-# %% ../../nbs/6_run/61_chain.ipynb #f2bb310c
+# %% ../../nbs/6_run/61_chain.ipynb #4dd7403e
 def _stamp(name: str, job: Job) -> str:
-    notebooks = [_notebook(name), project_folder() / "nbs" / "0_core" / "06_plots.ipynb"]
-    cells = ["".join(cell["source"]) for path in notebooks for cell in json.loads(path.read_bytes())["cells"]]
-    return digest([job.store.locate(name, job.settings).folder.name, cells])
+    "Changes with the stage's result, its notebook, and the library's modules that the notebook imports."
+    cells = ["".join(cell["source"]) for cell in json.loads(_notebook(name).read_bytes())["cells"]]
+    imported = {("core", "plots"), *re.findall(r"from ncm_lib\.(\w+)\.(\w+) import", "\n".join(cells))}
+    paths = [Path(ncm_lib.__file__).parent / part / f"{module}.py" for part, module in sorted(imported)]
+    modules = [path.read_text("utf-8") for path in paths if path.exists()]
+    return digest([job.store.locate(name, job.settings).folder.name, cells, modules])
 
 
 def _up_to_date(name: str, job: Job) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['missing_data', 'missing_access', 'missing_endpoint', 'flops', 'plan_table', 'plan']
 
-# %% ../../nbs/6_run/66_plan.ipynb #64f10003
+# %% ../../nbs/6_run/66_plan.ipynb #604191de
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..core.settings import PATHOLOGIES, NcmError, Settings, has_gpu, named_counts
 from ..core.sources import local_copy, model_revision, sources
-from .chain import duration, select
+from .chain import check_run, duration, select
 from .costs import array_seconds, gigabytes, models_of, operations
 from .job import Job
 
@@ -96,7 +96,7 @@ def plan_table(stages: Sequence[str], job: Job, speed: float) -> pd.DataFrame:
         )
     return pd.DataFrame(rows, columns=["stage", "state", "memory", "disk", "seconds", "took"])
 
-# %% ../../nbs/6_run/66_plan.ipynb #0847b663
+# %% ../../nbs/6_run/66_plan.ipynb #bd02691b
 def plan(names: Sequence[str], job: Job) -> str:
     "The plan, as text."
     s, speed = job.settings, flops(job.settings)
@@ -117,15 +117,8 @@ def plan(names: Sequence[str], job: Job) -> str:
     )
     todo = left.stage.tolist()
     missing = [*missing_access(s, todo), *missing_data(s, todo), *(missing_endpoint(s) if todo else [])]
-    missing += [_blocked(todo, job)] if (left.state == "blocked").any() and _blocked(todo, job) not in missing else []
-    return "\n".join([*lines, "Missing:" if missing else "Nothing is missing.", *(f"- {each}" for each in missing)])
-
-
-def _blocked(stages: Sequence[str], job: Job) -> str:
-    "Why the first stage without a fingerprint has none."
     try:
-        for name in stages:
-            job.store.locate(name, job.settings)
-    except NcmError as error:
-        return str(error)
-    return ""
+        check_run(names, job)
+    except NcmError as error:  # such as a file of the user's that cannot be read
+        missing += [] if str(error) in missing else [str(error)]
+    return "\n".join([*lines, "Missing:" if missing else "Nothing is missing.", *(f"- {each}" for each in missing)])

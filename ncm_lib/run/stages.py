@@ -93,7 +93,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 _ENCODING = "reading_context text_encoder encoder_window encoder_stride ridge_alphas human_data"
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #fec1dc4a
+# %% ../../nbs/6_run/60_stages.ipynb #3a160129
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -127,7 +127,7 @@ STAGES = {
         """activation_scaling candidates intervention edit_norm paper_strengths intervention_items check_items
         check_edits""", share=0.12),
     "capability_map": _declare(
-        "1_atlas/17_capability_map", 1, "interventions descriptions", "activation_weight semantic_weight permutations"),
+        "1_atlas/17_capability_map", 2, "interventions descriptions", "activation_weight semantic_weight permutations"),
     "specificity": _declare(
         "1_atlas/17a_specificity", 1, "capability_map", "ablated_parcels specificity_items", share=0.1),
     "atlas": _declare("1_atlas/18_atlas", 2, "capability_map connectome", ""),
@@ -178,7 +178,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #8b5e3962
+# %% ../../nbs/6_run/60_stages.ipynb #5353044a
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
 
@@ -220,7 +220,7 @@ STAGES |= {
         f"""{_SUBJECTS} wordings every_task injection_strengths injection_depths sweep_sets injection_sets control_sets
         carriers report_tokens""", identity=_models("introspection_models", "one_setting_models"), share=0.1),
     "layers": _declare(
-        "4_self_knowledge/41f_layers", 1, "reasoning injections", "profile_blocks profile_sets bootstrap_draws"),
+        "4_self_knowledge/41f_layers", 2, "reasoning injections", "profile_blocks profile_sets bootstrap_draws"),
     "introspection": _declare("4_self_knowledge/41_introspection", 1, "atlas layers", _ANALYSIS),
     "programs": _declare(
         "4_self_knowledge/42e_programs", 1, "saes",
@@ -232,7 +232,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #1a180134
+# %% ../../nbs/6_run/60_stages.ipynb #bcf91f5f
 # fmt: off
 STAGES |= {
     "companions": _declare(
@@ -258,7 +258,7 @@ STAGES |= {
         "5_results/54_scaling", 1, "", f"seed scaling_shape device {_FILTERS}", "numpy scipy",
         share=0.1, on_request=True),
     "speed": _declare(
-        "5_results/53_speed", 3, "capabilities",
+        "5_results/53_speed", 4, "capabilities",
         """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
         shard_items device max_tokens""", "torch transformers transformer-lens sae-lens scikit-learn",
         identity=lambda s: model_revision(s.speed_model), share=0.2, on_request=True),

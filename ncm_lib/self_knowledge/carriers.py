@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CARRIER_PANEL', 'latents_at', 'carrier_rows']
 
-# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #a066ff47
+# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #34e40d45
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..atlas.connectome import shuffled_within_layers
 from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import sparse_latents
 from ..core.panels import Panel
-from ..core.probes import Folds, from_draws, group_weights, grouped_folds, weighted_auroc
+from ..core.probes import Folds, fold_numbers, from_draws, group_weights, grouped_folds, weighted_auroc
 from ..core.settings import Settings
 from ..core.stats import row
 from ..core.verdicts import Row, claim, untestable
@@ -39,7 +39,7 @@ def _held_out(x: np.ndarray, y: np.ndarray, folds: Folds) -> np.ndarray:
         scores[test] = probe.fit(x[train], y[train]).decision_function(x[test])
     return scores
 
-# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #43578b6a
+# %% ../../nbs/4_self_knowledge/44_carriers.ipynb #076bc54f
 def carrier_rows(
     latents: sp.csr_array, y: np.ndarray, groups: ArrayLike, atlas: Atlas, s: Settings, signal: str, **about: Any
 ) -> Iterator[Row]:
@@ -49,9 +49,7 @@ def carrier_rows(
         yield untestable("parcels", text, "too few of one class", **about)
         return
     x, rng = latents[:, members.column.to_numpy()], np.random.default_rng(s.seed)
-    w, fold = group_weights(groups, s.seed, s.bootstrap_draws), np.zeros(len(y))
-    for number, (_, test) in enumerate(folds):
-        fold[test] = number
+    w, fold = group_weights(groups, s.seed, s.bootstrap_draws), fold_numbers(folds, len(y))
     dealt = [
         shuffled_within_layers(members.parcel.to_numpy(), members.layer.to_numpy(), rng)
         for _ in range(s.random_parcel_sets)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #cc4c09eb
+# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #7edb8fd1
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 import scipy.sparse as sp
 from matplotlib.figure import Figure
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import stored_atlas
 from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.probes import from_draws, group_weights, grouped_folds, weighted_auroc
@@ -26,7 +26,7 @@ from .lines import line_rows
 from .response_probes import STATIC, Programs, held_out_scores, probe_rows
 from .transfer import Study, transfer_rows
 
-# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #5d487519
+# %% ../../nbs/4_self_knowledge/42_code_probes.ipynb #0780e77d
 def _condition_rows(everything: Programs, condition: str, s: Settings, store: Store) -> Iterator[Row]:
     p, source = everything[everything.table.condition == condition], store.load("programs", s)
     counts = np.bincount(p.y, minlength=2)
@@ -45,7 +45,7 @@ def _condition_rows(everything: Programs, condition: str, s: Settings, store: St
         yield from transfer_rows(study, everything[everything.table.condition == "mutants"], s.seed)
     if source.read("about.json")["parcels"]:
         latents = sp.vstack([source.read(f"shards/{i}.npz") for i in everything.table.shard.unique()], format="csr")
-        atlas = Atlas.load(store.load("atlas", s).folder)
+        atlas = stored_atlas(s, store)
         yield from carrier_rows(latents[p.table.index.to_numpy()], p.y, p.groups, atlas, s, "a program's failure")
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'read_tasks', 'code_sets']
 
-# %% ../../nbs/4_self_knowledge/42b_code_tasks.ipynb #0d7b33b0
+# %% ../../nbs/4_self_knowledge/42b_code_tasks.ipynb #e8611402
 import ast
 import gzip
 import itertools
@@ -16,7 +16,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from ..core.datasets import read_rows
+from ..core.datasets import TRUTH, read_rows
 from ..core.settings import NcmError, Settings, named_counts, project_folder
 from ..core.sources import fetch, sources
 from .sandbox import parsed, test_steps
@@ -103,11 +103,7 @@ def _humaneval() -> Iterator[Task]:
         tests, name = "\n".join([f"candidate = {each['entry_point']}", *statements]), each["task_id"]
         yield Task(name, name, each["prompt"].strip(), tests, "\n" + each["canonical_solution"].rstrip())
 
-# %% ../../nbs/4_self_knowledge/42b_code_tasks.ipynb #e760dd1e
-_PASSED = dict.fromkeys(["1", "1.0", "true", "yes", "pass", "passed"], True)
-_PASSED |= dict.fromkeys(["0", "0.0", "false", "no", "fail", "failed"], False)
-
-
+# %% ../../nbs/4_self_knowledge/42b_code_tasks.ipynb #310c515e
 def read_tasks(path: str | Path) -> list[Task]:
     "Tasks from a user's table."
     tasks: dict[tuple[str, str], Task] = {}
@@ -117,7 +113,7 @@ def read_tasks(path: str | Path) -> list[Task]:
         task = Task(name, each["group"] or name, each["start"], each["tests"], "", each["domain"], each["prompt"])
         task = tasks.setdefault(key, task._replace(solution=_continuing(each["start"], each["solution"])))
         try:
-            if each["program"] and each["passed"].lower() not in _PASSED:
+            if each["program"] and each["passed"].lower() not in TRUTH:
                 raise NcmError(f"passed is '{each['passed']}', and should be 1 or 0.")
             if not each["program"] and not each["tests"]:
                 raise NcmError("it needs either tests, or a program and whether it passed.")
@@ -126,7 +122,7 @@ def read_tasks(path: str | Path) -> list[Task]:
         except NcmError as error:
             raise NcmError(f"{path}: data row {number}: {error}") from None
         if each["program"]:
-            program = _continuing(each["start"], each["program"]), _PASSED[each["passed"].lower()]
+            program = _continuing(each["start"], each["program"]), TRUTH[each["passed"].lower()]
             tasks[key] = task._replace(given=(*task.given, program))
     return list(tasks.values())
 

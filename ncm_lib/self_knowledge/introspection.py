@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['hypotheses', 'run', 'draw']
 
-# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #b37e69f7
+# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #6d228ad2
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import stored_atlas
 from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.probes import from_draws, group_weights, grouped_folds, layered_scores, weighted_auroc
@@ -26,7 +26,7 @@ from .carriers import CARRIER_PANEL, carrier_rows
 from .layers import layer_panel
 from .reasoning import introspection_models
 
-# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #cfae5aaa
+# %% ../../nbs/4_self_knowledge/41_introspection.ipynb #87575b4d
 def _model_rows(source: Artefact, number: int, s: Settings, store: Store) -> list[Row]:
     trials = source.read(f"{number}/trials.parquet")
     rows, probed = ability_rows(Scored.of(trials, s.seed, s.bootstrap_draws)), trials[trials.probed]
@@ -36,7 +36,7 @@ def _model_rows(source: Artefact, number: int, s: Settings, store: Store) -> lis
         auroc = weighted_auroc(y, scores, np.zeros(len(y)), group_weights(groups, s.seed, s.bootstrap_draws))
         rows.append(row("detection", "auroc_outside_probe", from_draws(auroc, len(y)), task="detection"))
     if number == 0:
-        atlas = Atlas.load(store.load("atlas", s).folder)
+        atlas = stored_atlas(s, store)
         rows += decide(carrier_rows(source.read("latents.npz"), y, groups, atlas, s, "an injection"))
     about = trials.iloc[0][["model", "family", "kind", "parameters", "block", "strength"]].to_dict()
     return [each | about for each in rows]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['on_updates', 'falls', 'profile_rows', 'run', 'layer_panel', 'draw']
 
-# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #a91d0fcc
+# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #6ac62ef5
+import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pandas as pd
@@ -31,22 +32,22 @@ from .reasoning import graded_queries, introspection_models, tag_prompter
 from .reports import Sitting, changes
 from .subjects import describe
 
-# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #1eff8d58
+# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #5d32fd7a
+@contextmanager
 def on_updates(
     model: LanguageModel, blocks: list[int], change: Callable[[int, torch.Tensor], torch.Tensor]
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     "Replace each block's update by `change(block, update)`."
-    outputs: dict[int, torch.Tensor] = {}
+    entering: list[torch.Tensor] = []  # read at the block's door, so that it includes an injection made just before
 
-    def edit(layer: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        def visit(stream: torch.Tensor) -> torch.Tensor:
-            before = outputs[layer - 1].to(stream) if layer in blocks else None
-            outputs[layer] = stream if before is None else before + change(layer, stream - before)
-            return outputs[layer]
+    def edit(block: int, stream: torch.Tensor) -> torch.Tensor:
+        before = entering.pop().to(stream)
+        return before + change(block, stream - before)
 
-        return visit
-
-    return hooked(model, {layer: edit(layer) for layer in sorted({*blocks, *(block - 1 for block in blocks)})})
+    with ExitStack() as stack, hooked(model, {block: functools.partial(edit, block) for block in blocks}):
+        for block in blocks:
+            stack.enter_context(model.blocks[block].register_forward_pre_hook(lambda _, x: entering.append(x[0])))
+        yield
 
 
 def falls(tree: Tree, ask: Prompter, margins: Callable[[], np.ndarray], blocks: list[int]) -> np.ndarray:
@@ -67,7 +68,7 @@ def falls(tree: Tree, ask: Prompter, margins: Callable[[], np.ndarray], blocks: 
     means = {block: torch.cat(updates).mean(0) for block, updates in seen.items()}
     return np.column_stack([whole - measured([b], lambda block, _: means[block]) for b in progress(blocks, "blocks")])
 
-# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #2949c279
+# %% ../../nbs/4_self_knowledge/41f_layers.ipynb #6eaf1ec0
 def _profiles(model: LanguageModel, sweep: pd.DataFrame, s: Settings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     (early, strength), last = best_setting(sweep[sweep.block <= 1]), len(model.blocks) - 1
     blocks = np.unique(np.linspace(early + 1, last, s.profile_blocks).round().astype(int)).tolist()
@@ -96,8 +97,8 @@ def profile_rows(depths: np.ndarray, found: dict[str, np.ndarray], able: bool, s
         yield row(task, "centre_of_mass", from_draws(centres[-1], len(fall)))
     gap = from_draws(centres[1] - centres[0], len(found["localisation"]))
     inside, outside = gap.low > -0.15 and gap.high < 0.15, gap.low > 0.15 or gap.high < -0.15
-    verdict = "not testable" if not able else "supported" if inside else "contradicted" if outside else "inconclusive"
-    reason = "" if able else "both tasks must first beat chance"
+    reason = "both tasks must first beat chance" if not able else "no block matters" * bool(np.isnan(gap.value))
+    verdict = "not testable" if reason else "supported" if inside else "contradicted" if outside else "inconclusive"
     yield row(
         "layers", "centre_gap", gap, claim="Introspection and reasoning share layers", verdict=verdict, reason=reason
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_draws', 'measure_rows', 'measure_trials']
 
-# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #0bc0afeb
+# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #ddb24364
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import pandas as pd
 import scipy.sparse as sp
 from scipy.special import entr
 
-from ..core.datasets import read_rows
+from ..core.datasets import TRUTH, read_rows
 from ..core.probes import from_draws, group_weights
 from ..core.settings import NcmError
 from ..core.verdicts import Row, weighted_mean
@@ -94,9 +94,8 @@ def measure_rows(found: dict[str, np.ndarray], reasons: dict[str, str], n: int, 
         for name, values in found.items()
     ]
 
-# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #310c6580
+# %% ../../nbs/4_self_knowledge/40b_measures.ipynb #f98e6d69
 MAX_TRIALS = 20_000
-_TRUTH = {"1": 1, "true": 1, "yes": 1, "correct": 1, "0": 0, "false": 0, "no": 0, "incorrect": 0, "wrong": 0}
 
 
 def _labels(table: pd.DataFrame, name: str) -> pd.Series:
@@ -127,9 +126,9 @@ def _outcomes(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
         return (stimulus == response).to_numpy(bool), (response != labels[0]).to_numpy(int)
     if "correct" not in table:
         raise NcmError("it needs the columns stimulus and response, or the column correct.")
-    if odd := set(correct := _labels(table, "correct")) - set(_TRUTH):
+    if odd := set(correct := _labels(table, "correct")) - set(TRUTH):
         raise NcmError(f"correct is '{min(odd)}', and should be 1 or 0.")
-    return correct.map(_TRUTH).to_numpy(bool), None
+    return correct.map(TRUTH).to_numpy(bool), None
 
 # %% ../../nbs/4_self_knowledge/40b_measures.ipynb #9f859ab8
 def measure_trials(

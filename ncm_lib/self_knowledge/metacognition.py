@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #72868ff7
+# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #33ec8df1
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.special import expit
 
-from ..atlas.atlas import Atlas
+from ..atlas.atlas import stored_atlas
 from ..core.panels import Panel, page
 from ..core.plots import Tables
 from ..core.probes import from_draws, group_weights, grouped_folds, layered_scores, weighted_auroc
@@ -65,7 +65,7 @@ def _withdrawal_rows(o: Observer) -> Iterator[Row]:
     text, fall = "The model skips more under a larger penalty", weighted_mean(low - high, w)
     yield claim("own control", text, "log_odds_difference", fall, len(t))
 
-# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #56ab8a4b
+# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #cabb4268
 def _rows(s: Settings, store: Store) -> Iterator[Row]:
     source = store.load("confidence", s)
     sittings = [trials for _, trials in source.read("trials.parquet").groupby("sitting")]
@@ -80,7 +80,7 @@ def _rows(s: Settings, store: Store) -> Iterator[Row]:
             yield from (*comparisons.channel_rows(o), *comparisons.abstention_rows(o))
     yield from (*comparisons.size_rows(own), *comparisons.ranking_rows(own), *comparisons.post_training_rows(paired))
     yield from (*comparisons.domain_rows(main := own[0]), *_withdrawal_rows(main))
-    atlas, latents = Atlas.load(store.load("atlas", s).folder), source.read("latents.npz")[: len(main.trials)]
+    atlas, latents = stored_atlas(s, store), source.read("latents.npz")[: len(main.trials)]
     yield from carrier_rows(latents, main.correct.astype(int), main.trials.group, atlas, s, "correctness")
 
 
@@ -91,7 +91,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     others = [store.load(name, settings).tables[name] for name in ("learning", "retries")]
     out.write("tables/metacognition.parquet", pd.concat([table, *others], ignore_index=True))
 
-
+# %% ../../nbs/4_self_knowledge/40_metacognition.ipynb #08edddf4
 def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["metacognition"].query("metric != 'fall_per_decade'")
     main, channel = f"model == {table.model.iloc[0]!r}", f"method in {comparisons.CHANNELS}"

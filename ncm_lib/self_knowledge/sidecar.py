@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIDECAR_FORMAT', 'Screened', 'write_code', 'reader_hash', 'Sidecar', 'run', 'draw']
 
-# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #ade06320
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #9a8e108a
 import html
 import json
 from dataclasses import dataclass
@@ -17,11 +17,10 @@ import safetensors.numpy
 import torch
 from matplotlib.figure import Figure
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
 
-from ..core.models import LanguageModel, load_model, model_for, weight_sample
+from ..core.models import LanguageModel, has_weights, load_model, model_for, weight_sample
 from ..core.plots import Tables
-from ..core.probes import LinearProbe, best_layer, grouped_folds, layered_scores
+from ..core.probes import LinearProbe, best_layer, grouped_folds, layered_scores, platt
 from ..core.prompts import Prompter
 from ..core.settings import NcmError, Settings
 from ..core.sources import model_revision
@@ -33,13 +32,13 @@ from .lines import line_table
 from .response_probes import Programs
 from .writing import ending, opening, places
 
-# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #91a48f70
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #74efcc53
 class Screened(NamedTuple):
     "A program, the chance that it fails its tests, and its lines from the most suspect to the least."
 
     code: str
     risk: float  # NaN if the model wrote no code
-    lines: list[tuple[int, float]]  # line number from 1, and the chance that the line is at fault
+    lines: list[tuple[int, float]]  # line number from 1, and its chance of fault; none if no fault was seen in fitting
     truncated: bool  # the token limit ended it, so the risk is of a kind that the probe never saw
 
     def _repr_html_(self) -> str:
@@ -82,7 +81,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise NcmError(f"{path} is not a saved sidecar ({error}).") from error
     raise NcmError(f"{path} has format {info['format']}, and this release reads {SIDECAR_FORMAT}. Upgrade ncm_lib.")
 
-# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #60b99409
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #4955276c
 @dataclass(eq=False, repr=False)
 class Sidecar:
     "Probes of one model's code: for the whole program, and for each line."
@@ -96,9 +95,7 @@ class Sidecar:
         model = model or load_model(
             self.info["model"], revision=self.info["revision"], text_format=self.info["text_format"]
         )
-        ours, theirs = self.arrays["weight_sample"], weight_sample(model)
-        same = ours.shape == theirs.shape and np.allclose(ours, theirs, 0.01, 1e-4)
-        if not same or reader_hash(model) != self.info["tokenizer"]:
+        if not has_weights(model, self.arrays["weight_sample"]) or reader_hash(model) != self.info["tokenizer"]:
             raise NcmError(f"This sidecar was made for another model, tokenizer or text format: {self.info['model']}.")
         self._model = model
         return model
@@ -122,7 +119,7 @@ class Sidecar:
         program, lines = (
             expit(states @ self.arrays[name][:-1] + self.arrays[name][-1]) for name in ("program", "line")
         )
-        ranked = [(at.line_numbers[i] + offset, float(lines[i])) for i in np.argsort(-lines)]
+        ranked = [(at.line_numbers[i] + offset, float(lines[i])) for i in np.argsort(-lines) if lines[i] >= 0]
         return Screened(code, float(program[-1]), ranked, truncated)
 
     def save(self, path: str | Path) -> None:
@@ -136,7 +133,7 @@ class Sidecar:
     def __repr__(self) -> str:
         return "Sidecar for {model}, block {layer}, fitted on {n} {condition} programs".format(**self.info)
 
-# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #9719a5f6
+# %% ../../nbs/4_self_knowledge/42i_sidecar.ipynb #4ace71c0
 def _flat(probe: LinearProbe, scale: float = 1, offset: float = 0) -> np.ndarray:
     return np.r_[scale * probe.coef_, scale * (probe.intercept_ - probe.mean_ @ probe.coef_) + offset]
 
@@ -147,12 +144,7 @@ def _fit(p: Programs, s: Settings) -> tuple[int, dict[str, np.ndarray]] | None:
     ):
         return None
     (layer, probe), (lines, x) = best_layer(p.last_code, p.y, p.groups), line_table(p)
-    platt = LogisticRegression().fit(layered_scores(p.last_code[:, [layer]], p.y, p.groups, folds)[0][:, None], p.y)
-    scale, offset = (
-        (platt.coef_.item(), platt.intercept_.item())
-        if platt.coef_.item() > 0
-        else (0, np.log(p.y.mean() / (1 - p.y.mean())))
-    )
+    scale, offset = platt(layered_scores(p.last_code[:, [layer]], p.y, p.groups, folds)[0], p.y)
     line = (
         _flat(LinearProbe().fit(x[:, layer], lines.faulty.to_numpy(int), lines.group)) if lines.faulty.any() else None
     )

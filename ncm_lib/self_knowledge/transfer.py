@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Study', 'transfer_rows']
 
-# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #6ef80e2a
+# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #9193bd2f
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from ..core.probes import Folds, LinearProbe, from_draws, weighted_auroc
+from ..core.probes import Folds, LinearProbe, fold_numbers, from_draws, weighted_auroc
 from ..core.stats import row
 from ..core.verdicts import Row, claim, untestable
 from .response_probes import Programs
 
-# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #4c300b51
+# %% ../../nbs/4_self_knowledge/42h_transfer.ipynb #affad186
 @dataclass
 class Study:
     "Programs with their folds, each fold's layer and the bootstrap's weights."
@@ -30,7 +30,7 @@ class Study:
 
     @property
     def fold(self) -> np.ndarray:
-        return sum(number * np.isin(range(len(self.p.y)), test) for number, (_, test) in enumerate(self.folds))  # type: ignore[return-value]
+        return fold_numbers(self.folds, len(self.p.y))
 
     def probes(self, source: Programs, x: np.ndarray | None = None) -> list[LinearProbe]:
         "For each fold, a probe on the source's other groups; none if some fold has under five of a class."
