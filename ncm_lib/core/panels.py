@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Panel', 'page']
 
-# %% ../../nbs/0_core/06a_panels.ipynb #b511d2d7
+# %% ../../nbs/0_core/06a_panels.ipynb #d2806558
+import string
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from matplotlib.ticker import EngFormatter
 
 from .plots import COLOURS, DASHED, clip, curve, dots, panels
 
-# %% ../../nbs/0_core/06a_panels.ipynb #e32109be
+# %% ../../nbs/0_core/06a_panels.ipynb #feaabd3a
 class Panel(NamedTuple):
     "Which rows to draw, and how."
 
@@ -49,6 +50,7 @@ def _curves(ax: Axes, rows: pd.DataFrame, panel: Panel) -> None:
 def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
     rows = table.query(panel.query)
     if len(shown := rows.dropna(subset="value")):
+        count = shown[panel.series].nunique() if panel.series else 1
         if panel.series:
             shown = shown[shown[panel.series].isin(shown[panel.series].unique()[: len(COLOURS)])]
         if panel.along:
@@ -59,6 +61,7 @@ def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
             ax.locator_params(axis="x", nbins=4)
         if panel.series:
             ax.legend(
+                title=f"the first {len(COLOURS)} of {count}" * (count > len(COLOURS)),
                 loc="upper center",
                 bbox_to_anchor=(0.4, -0.24),
                 ncols=2,
@@ -77,14 +80,14 @@ def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
         )
         ax.set_axis_off()
 
-# %% ../../nbs/0_core/06a_panels.ipynb #81ac9fe4
+# %% ../../nbs/0_core/06a_panels.ipynb #7547ce9e
 def page(table: pd.DataFrame, wanted: Sequence[Panel], note: str, columns: int = 0) -> Figure:
     "Lettered panels in a grid, above the names of the models and data."
     columns = columns or len(wanted)
     rows, origin = -(-len(wanted) // columns), {name: ", ".join(table[name].unique()) for name in ("model", "dataset")}
     note = f"{note} Lines: 95% intervals. Dashed: chance, or no difference."
     figure, axes = panels(table.assign(**origin), columns, (0.4 + 3.7 * columns, 0.3 + 3.2 * rows), note, rows)
-    for letter, ax, panel in zip("abcdefghijkl", axes.ravel(), wanted, strict=False):
+    for letter, ax, panel in zip(string.ascii_lowercase, axes.ravel(), wanted, strict=False):
         _fill(ax, table, panel)
         ax.set_title(f"{letter}  {panel.title}")
     for ax in axes.ravel()[len(wanted) :]:

@@ -238,7 +238,7 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #85593e0d
+# %% ../../nbs/5_results/53_speed.ipynb #b10fe3a6
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -274,7 +274,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         table,
         2,
         (10, 2.9),
-        f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} repeats. "
+        f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} or more repeats. "
         "Black marks: targets.",
     )
     for ax, (pattern, title) in zip(
