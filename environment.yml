@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.11
   - make
+  - quarto  # for make docs
   - pip
   - pip:
       - --constraint constraints.txt

@@ -50,7 +50,7 @@ def project_folder() -> Path:
     "The folder whose notebooks and data tables a run uses."
     return working_project() or shipped_folder()
 
-# %% ../../nbs/0_core/00_settings.ipynb #2cfa4c01
+# %% ../../nbs/0_core/00_settings.ipynb #db697a59
 Share = Annotated[float, Field(ge=0, le=1)]
 OpenShare = Annotated[float, Field(gt=0, lt=1)]
 Portion = Annotated[float, Field(gt=0, le=1)]
@@ -64,6 +64,7 @@ class _ModelSettings(pydantic.BaseModel, frozen=True, extra="forbid", allow_inf_
     profile: str
     seed: Annotated[int, Field(ge=0, lt=2**31)]
     minutes: PositiveFloat
+    parallel_stages: PositiveInt = 1
     model: Name
     revision: Name
     text_format: Literal["auto", "chat", "plain"]

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['select', 'check_pairs', 'check_run', 'run_notebooks', 'run_drivers']
 
-# %% ../../nbs/6_run/61_chain.ipynb #6500f894
+# %% ../../nbs/6_run/61_chain.ipynb #e0c5f5b3
 import contextlib
 import importlib
+import io
 import json
 import logging
+import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 import ncm_lib
 from ..core.datasets import read_pairs
@@ -25,6 +25,7 @@ from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, named_c
 from ..core.store import Artefact, atomic, digest, locked
 from ..pathology.cases import file_cases
 from .job import Job
+from .kernels import Kernel, side_by_side
 from .stages import STAGES
 
 # %% ../../nbs/6_run/61_chain.ipynb #306176d8
@@ -77,64 +78,18 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #e2385a5b
-# Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds.
-_LAUNCH = (
-    "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
-    "runpy.run_module('ipykernel_launcher', run_name='__main__')"
-)
-
-
-def own_kernel() -> Any:
-    "A kernel manager that starts this interpreter."
-    from jupyter_client.kernelspec import KernelSpec
-    from jupyter_client.manager import AsyncKernelManager
-
-    class OwnKernel(AsyncKernelManager):
-        @property
-        def kernel_spec(self) -> KernelSpec:
-            quiet = "-Wignore:IProgress not found"  # tqdm's advice to install widgets
-            level = "--log-level=CRITICAL"  # shutdown interrupts the kernel, which it may log as an error
-            launch = [sys.executable, quiet, "-c", _LAUNCH, "-f", "{connection_file}", level]
-            return KernelSpec(argv=launch, language="python", display_name="Python 3")
-
-    return OwnKernel
-
-
+# %% ../../nbs/6_run/61_chain.ipynb #6b85d9d8
 def _notebook(name: str) -> Path:
     return project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb"
 
 
-class Kernel:
-    "One kernel for many notebooks, because importing torch takes longer than most of them do."
+class _Lines(io.TextIOBase):
+    "Standard error in whole lines, so that the progress bars of two stages do not overwrite each other."
 
-    def __init__(self) -> None:
-        self.manager: Any = None
+    def write(self, text: str) -> int:
+        return sys.stderr.write("".join(f"{line}\n" for line in dict.fromkeys(text.splitlines()) if line.strip()))
 
-    def emptied(self) -> Any:
-        "A manager whose kernel holds no variables. One that holds on to much memory is replaced."
-        import nbformat
-        from nbclient import NotebookClient
-
-        if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > 1.5 * 2**30:
-            self.close()
-        self.manager = self.manager or own_kernel()()
-        reset = nbformat.v4.new_code_cell(
-            "%reset -f\n%reset -f in\n__import__('gc').collect(), __import__('gc').freeze();"
-        )
-        (client := NotebookClient(nbformat.v4.new_notebook(cells=[reset]), km=self.manager)).execute()
-        if client.kc:
-            client.kc.stop_channels()
-        return self.manager
-
-    def close(self) -> None:
-        from jupyter_core.utils import run_sync
-
-        if self.manager and self.manager.has_kernel:
-            run_sync(self.manager.shutdown_kernel)(now=True)
-        self.manager = None
-
-# %% ../../nbs/6_run/61_chain.ipynb #47f206d9
+# %% ../../nbs/6_run/61_chain.ipynb #89d3614b
 def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
@@ -144,7 +99,11 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> 
     executed, cause = job.runs / _notebook(name).name, None
     with atomic(executed) as draft:
         try:
-            options = {"km": kernel.emptied(), "progress_bar": False, "stderr_file": sys.stderr}
+            options = {
+                "km": kernel.emptied(),
+                "progress_bar": False,
+                "stderr_file": _Lines() if kernel.threads else sys.stderr,
+            }
             papermill.execute_notebook(
                 _notebook(name), draft, parameters, request_save_on_cell_execute=False, **options
             )
@@ -178,7 +137,7 @@ def _up_to_date(name: str, job: Job) -> bool:
         and runs.read(f".done/{name}.json") == _stamp(name, job)
     )
 
-# %% ../../nbs/6_run/61_chain.ipynb #4dbadcab
+# %% ../../nbs/6_run/61_chain.ipynb #87fd3dbe
 def duration(seconds: float) -> str:
     return (
         f"{seconds:.0f} s"
@@ -189,47 +148,51 @@ def duration(seconds: float) -> str:
     )
 
 
-def _in_turn(names: Sequence[str], job: Job, skip: Callable[[str], bool], work: Callable[[str], None]) -> None:
-    "Do each stage that is not to be skipped, reporting progress."
-    todo = [name for name in names if not skip(name)]
-    cost = {
-        name: 5 + 60 * job.settings.minutes * STAGES[name].share * (not job.store.finished(name, job.settings))
-        for name in todo
-    }
-    start, planned = time.monotonic(), 0.0
-    for number, name in enumerate(names, 1):
-        label, began = f"[{number}/{len(names)}] {name}", time.monotonic()
-        if name not in todo:
-            print(f"{label}: up to date", flush=True)
-            continue
-        pace = (began - start + 60) / (planned + 60)
-        print(
-            f"{label}: running (about {duration(pace * (sum(cost.values()) - planned))} remaining in all)", flush=True
-        )
-        work(name)
-        planned += cost[name]
-        print(f"{label}: done in {duration(time.monotonic() - began)}", flush=True)
+class _Progress:
+    "Reports on the stages in `todo`, and says that the others are up to date."
 
-# %% ../../nbs/6_run/61_chain.ipynb #31c3a777
+    def __init__(self, names: Sequence[str], todo: Sequence[str], job: Job) -> None:
+        self.labels = {name: f"[{number}/{len(names)}] {name}" for number, name in enumerate(names, 1)}
+        unfinished = {name: not job.store.finished(name, job.settings) for name in todo}
+        self.costs = {name: 5 + 60 * job.settings.minutes * STAGES[name].share * unfinished[name] for name in todo}
+        self.start, self.planned = time.monotonic(), 0.0
+        for name in (name for name in names if name not in todo):
+            self.say(name, "up to date")
+
+    def say(self, name: str, text: str) -> None:
+        print(f"{self.labels[name]}: {text}\n", end="", flush=True)  # one write, which no other lane can split
+
+    @contextlib.contextmanager
+    def running(self, name: str) -> Iterator[None]:
+        pace = ((began := time.monotonic()) - self.start + 60) / (self.planned + 60)
+        self.say(name, f"running (about {duration(pace * (sum(self.costs.values()) - self.planned))} remaining in all)")
+        yield
+        self.planned += self.costs[name]
+        self.say(name, f"done in {duration(time.monotonic() - began)}")
+
+# %% ../../nbs/6_run/61_chain.ipynb #8648f9fe
 def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> None:
     "Execute the notebooks of these stages or parts."
     stages = check_run(names, job)
     stamps = {name: _stamp(name, job) for name in stages}
+    lanes = 1 if os.environ.get("NCM_RAY") else job.settings.parallel_stages  # one stage takes the whole cluster
 
-    def work(name: str) -> None:
-        (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
-        _execute(name, job, overrides, kernel)
-        Artefact(job.runs).write(f".done/{name}.json", stamps[name])
+    def work(name: str, kernel: Kernel) -> None:
+        with progress.running(name):
+            (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
+            _execute(name, job, overrides, kernel)
+            Artefact(job.runs).write(f".done/{name}.json", stamps[name])
 
-    with locked(job.runs / ".lock"), contextlib.closing(Kernel()) as kernel:
-        _in_turn(stages, job, lambda name: _up_to_date(name, job), work)
+    with locked(job.runs / ".lock"):
+        todo = [name for name in stages if not _up_to_date(name, job)]
+        progress = _Progress(stages, todo, job)
+        side_by_side({name: set(job.store.needed([name])) for name in todo}, lanes, work)
 
 
 def run_drivers(stages: Sequence[str], job: Job) -> None:
     "Run these stages from the library, and publish their results."
-
-    def work(name: str) -> None:
-        module = importlib.import_module(STAGES[name].module)
-        job.publish(module.run(job.settings, job.store), module.draw)
-
-    _in_turn(stages, job, lambda name: False, work)
+    progress = _Progress(stages, stages, job)
+    for name in stages:
+        with progress.running(name):
+            module = importlib.import_module(STAGES[name].module)
+            job.publish(module.run(job.settings, job.store), module.draw)

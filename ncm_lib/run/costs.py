@@ -165,7 +165,7 @@ def array_seconds(s: Settings) -> dict[str, float]:
         "scaling": s.scaling_shape[0] * s.scaling_shape[1] * s.scaling_shape[2] / 1.5e8,
     }
 
-# %% ../../nbs/6_run/65_costs.ipynb #a17ada5a
+# %% ../../nbs/6_run/65_costs.ipynb #f4a49dc3
 def gigabytes(s: Settings) -> dict[str, tuple[float, float]]:
     "Memory and disk for each stage that needs much of either."
     n, main, size = Sizes.of(s), shape_of(s.model, s.revision), 2 if s.dtype == "bfloat16" else 4
@@ -187,4 +187,4 @@ def gigabytes(s: Settings) -> dict[str, tuple[float, float]]:
     }
     disk |= {"programs": 12 * main.width * (written * s.code_samples * s.code_tokens / 4 + 100 * s.mutant_tasks)}
     disk |= {"companions": 2200 * s.small_layers * len(s.compared_models) * n.tokens * s.compared_share**2}
-    return {name: (memory.get(name, 1e9) / 1e9, disk.get(name, 2e7) / 1e9) for name in memory | disk}
+    return {name: (memory.get(name, 1e9) / 1e9, disk.get(name, 5e6) / 1e9) for name in memory | disk}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #448454c0
+# %% ../../nbs/6_run/64_outputs.ipynb #ea866419
 import base64
 import contextlib
 import copy
@@ -18,8 +18,8 @@ from nbclient import NotebookClient
 from PIL import Image
 
 from ..core.settings import NcmError, project_folder
-from .chain import Kernel
 from .job import open_job
+from .kernels import Kernel
 from .stages import STAGES
 
 # %% ../../nbs/6_run/64_outputs.ipynb #5431f1a7

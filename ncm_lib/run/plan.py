@@ -65,7 +65,7 @@ def missing_endpoint(s: Settings) -> Iterator[str]:
         except (openai.APIError, AttributeError, TypeError):
             return  # it answers, though it does not list its models
 
-# %% ../../nbs/6_run/66_plan.ipynb #811de381
+# %% ../../nbs/6_run/66_plan.ipynb #065e76b7
 def flops(s: Settings) -> float:
     if s.dtype == "bfloat16" or s.device != "cpu" and has_gpu():
         return 2e13
@@ -92,11 +92,11 @@ def plan_table(stages: Sequence[str], job: Job, speed: float) -> pd.DataFrame:
                 ("cached", job.store.load(name, s).read("manifest.json")["seconds"]) if done else ("to run", np.nan)
             )
         rows.append(
-            [name, state, *space.get(name, (1, 0.01)), 5 + work.get(name, 0) / speed + arrays.get(name, 0), took]
+            [name, state, *space.get(name, (1, 0.002)), 5 + work.get(name, 0) / speed + arrays.get(name, 0), took]
         )
     return pd.DataFrame(rows, columns=["stage", "state", "memory", "disk", "seconds", "took"])
 
-# %% ../../nbs/6_run/66_plan.ipynb #bd02691b
+# %% ../../nbs/6_run/66_plan.ipynb #3dd4126b
 def plan(names: Sequence[str], job: Job) -> str:
     "The plan, as text."
     s, speed = job.settings, flops(job.settings)
@@ -112,7 +112,7 @@ def plan(names: Sequence[str], job: Job) -> str:
         )
     lines.append(
         f"\n{len(left)} of {len(table)} stages to run: about {duration(left.seconds.sum())} at "
-        f"{speed / 1e9:,.0f} GFLOP/s, {max(left.memory, default=0):.1f} GB of memory, "
+        f"{speed / 1e9:,.0f} GFLOP/s, {left.memory.nlargest(s.parallel_stages).sum():.1f} GB of memory, "
         f"and {left.disk.sum():.1f} GB in the store, beside downloads."
     )
     todo = left.stage.tolist()
