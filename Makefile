@@ -28,12 +28,13 @@ lab: $(READY)
 docs: $(READY)
 	@command -v quarto >/dev/null || { echo "make docs needs quarto on the PATH. See docs/running.md."; exit 2; }
 	$(BIN)/nbdev-docs
-	@echo "Site: $(CURDIR)/_docs/index.html"
+	@echo "To read the site: $(BIN)/python -m http.server --bind 127.0.0.1 --directory _docs"
 
 export: $(READY)
 	$(BIN)/ruff check --quiet --select I --fix nbs tests
 	$(BIN)/ruff format --quiet .
 	$(BIN)/nbdev-export
+	@touch -c "$(READY)" 2>/dev/null || true  # nbdev rewrites pyproject.toml, which is no reason to install again
 
 outputs: export
 	$(BIN)/ncm run --profile quick

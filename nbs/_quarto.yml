@@ -5,11 +5,11 @@ project:
 
 format:
   html:
-    theme: cosmo
     toc: true
     html-math-method: mathml  # needs no script or network
-    grid: {body-width: 1000px}  # room for 120 columns of code
-    mainfont: system-ui, sans-serif
+    grid: {body-width: 1000px, margin-width: 180px}
+    fontsize: 0.95em
+    code-overflow: wrap
 
 website:
   title: NeuroCogMap companion

@@ -101,7 +101,9 @@ def test_the_notebooks_are_copied_out_once(tmp_path):
 
 def test_every_stage_teaches_and_every_link_leads_somewhere():
     for path in (ROOT / "nbs").rglob("[!.]*.ipynb"):
-        prose = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+        cells = nbformat.read(path, 4).cells
+        assert re.fullmatch(r"# .+\n\n> .+", cells[0].source), path  # the site drops anything more from this cell
+        prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         assert all((path.parent / link).exists() for link in re.findall(r"\]\(([^):#]+\.\w+)\)", prose)), path
         if any(path.stem == stage.notebook.split("/")[1] for stage in STAGES.values()):
             assert all(part in prose for part in ("**You will learn**", "**Covers**", "**Cost:**", "<details>")), path

@@ -51,7 +51,7 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #140c6b8d
+# %% ../../nbs/1_atlas/19_explorer.ipynb #f67969d2
 def _strongest(values: pd.Series, count: int = 5) -> list[Any]:
     return list(values[values > 0].nlargest(count).items())
 
@@ -77,7 +77,7 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
                 "writes": _strongest(atlas.connectome.loc[p].drop(p)),
                 "reads": _strongest(atlas.connectome[p].drop(p)),
                 "signatures": signatures[p] if signatures else None,
-                "links": [(f"layer {t.layer}, {t.latent}", f"{sites[t.layer]}/{t.latent}") for t in linked],
+                "links": [(f"layer {t.layer}, latent {t.latent}", f"{sites[t.layer]}/{t.latent}") for t in linked],
             }
         )
     return json.loads(pd.DataFrame(records).to_json(orient="records", double_precision=4))

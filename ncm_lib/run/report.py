@@ -41,12 +41,13 @@ def notebook_words(name: str) -> tuple[str, str, str]:
         "" if caption.startswith(("#", "**Ex")) else _plain(caption),
     )
 
-# %% ../../nbs/6_run/67_report.ipynb #f452d4f2
+# %% ../../nbs/6_run/67_report.ipynb #e0114183
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <style>body{font:15px/1.5 system-ui,sans-serif;max-width:1150px;margin:auto;padding:1em;color:#222}img{max-width:100%}
 section{border-top:1px solid #ccc;margin-top:2em}figure{margin:1em 0}nav{columns:280px}nav a{display:block}
 table{border-collapse:collapse;font-size:12px}td,th{padding:2px 8px;border-bottom:1px solid #eee;text-align:left}
+td,th{white-space:nowrap}th{position:sticky;top:0;background:#fff}
 details div{overflow:auto;max-height:36em}figcaption{color:#555}</style>"""
 
 
@@ -54,12 +55,17 @@ def _link(path: Path, job: Job, text: str) -> str:
     return f'<a href="{quote(Path(os.path.relpath(path, job.runs)).as_posix())}">{escape(text)}</a>'
 
 
+def _cell(text: str) -> str:
+    "Fractions are cut to three figures. The CSV file has six."
+    return f"{float(text):.3g}" if re.fullmatch(r"-?\d{1,2}\.\d{3,}(e-\d+)?", text) else escape(text)
+
+
 def _table(path: Path, job: Job) -> str:
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
         (head, *body), more = list(itertools.islice(rows, 501 if path.stem == "claims" else 101)), sum(1 for _ in rows)
     lines = [
-        "".join(f"<{tag}>{escape(cell)}" for cell in each) for tag, each in [("th", head), *(("td", r) for r in body)]
+        "".join(f"<{tag}>{_cell(cell)}" for cell in each) for tag, each in [("th", head), *(("td", r) for r in body)]
     ]
     about = f"{_link(path, job, path.name)}: {len(body) + more} rows" + f", the first {len(body)} shown" * bool(more)
     opened = " open" * (path.stem == "claims")
