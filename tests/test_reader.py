@@ -17,6 +17,7 @@ from conftest import ROOT
 
 from ncm_lib import Atlas, Detector, Sidecar
 from ncm_lib.core.settings import load_settings
+from ncm_lib.core.stats import result_table
 from ncm_lib.results.claims import apply_rule
 from ncm_lib.results.rules import RULES, Rule
 from ncm_lib.run.cli import main
@@ -58,6 +59,11 @@ def test_a_rule_decides_by_the_interval(test, options, verdict):
     assert apply_rule(rule, table)["verdict"] == verdict
     for lacking in (table.assign(dataset="simulated"), table.assign(value=np.nan)):
         assert (found := apply_rule(rule, lacking))["verdict"] == "not testable" and found["reason"]
+
+
+def test_every_rule_survives_an_empty_table():
+    empty = result_table([], load_settings("smoke"))
+    assert {apply_rule(rule, empty)["verdict"] for rules in RULES.values() for rule in rules} == {"not testable"}
 
 
 def test_the_ledger_keeps_every_claim(smoke):

@@ -19,7 +19,7 @@ from ..core.stats import Estimate, short_name, verdict
 from ..core.store import Artefact, Store, stage
 from .rules import RULES, Rule
 
-# %% ../../nbs/5_results/52_claims.ipynb #24db24f6
+# %% ../../nbs/5_results/52_claims.ipynb #82e7d23b
 def _decided(rule: Rule, found: pd.Series, table: pd.DataFrame) -> tuple[str, str]:
     def above(low: float, high: float) -> str:
         return verdict(Estimate(found.value, found.low - high, found.high - low))
@@ -43,13 +43,13 @@ def _decided(rule: Rule, found: pd.Series, table: pd.DataFrame) -> tuple[str, st
 def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     "One row of the ledger."
     entry = {"claim": rule.claim, "source_value": rule.source_value, "verdict": "not testable"}
-    rows = table.query(rule.query) if rule.query else table[:0]
+    rows = table.query(rule.query) if rule.query and len(table) else table[:0]
     if "pathology" in rows and "dataset ==" not in rule.query and len(rows):
         main = table.dataset[table.pathology == rows.pathology.iloc[0]].iloc[0]
         rows = rows[rows.dataset == main]
     if not len(rows) or np.isnan((found := rows.iloc[0].copy()).value):
         reasons = [*rows.get("reason", pd.Series()).dropna(), "this run lacks the data, or enough of one class"]
-        return entry | {"reason": reasons[0] if rule.query else rule.control, "model": table.model.iloc[0]}
+        return entry | {"reason": reasons[0] if rule.query else rule.control, "model": next(iter(table.model), None)}
     if rule.test == "deficit":
         found[["value", "low", "high"]] = -found.value, -found.high, -found.low
     decided, reason = _decided(rule, found, table)
@@ -58,7 +58,7 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     about = found[["low", "high", "model", "dataset", "metric", "n"]].to_dict()
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #85b55c61
+# %% ../../nbs/5_results/52_claims.ipynb #d5d8b472
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -104,6 +104,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         found = _companion(name, store.load(name, settings).tables[name])
         rows += [each | {"part": name.replace("_", " "), "notebook": name} for each in found]
     ledger = pd.DataFrame(rows).reindex(columns=COLUMNS)
+    ledger["model"] = ledger.model.fillna(short_name(settings.model))  # the stage's table was empty
     ledger["notebook"] = [f"nbs/{store.stages[name].notebook}.ipynb" for name in ledger.notebook]
     if settings.model == "tiny":
         ledger = ledger.assign(verdict="not testable", reason=f"the model is {short_name(settings.model)}")

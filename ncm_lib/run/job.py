@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'open_job']
 
-# %% ../../nbs/6_run/60a_job.ipynb #0ace25df
+# %% ../../nbs/6_run/60a_job.ipynb #4850d7e3
 import re
 import sys
 from collections.abc import Sequence
@@ -13,14 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
+
 from ..core.settings import Overrides, Settings, check_name, load_settings, working_project
-from ..core.store import Artefact, Store, locked
+from ..core.store import Artefact, Store
 from .stages import STAGES
 
 if TYPE_CHECKING:
     from ncm_lib.core.plots import Draw
 
-# %% ../../nbs/6_run/60a_job.ipynb #93d28367
+# %% ../../nbs/6_run/60a_job.ipynb #4c5f2764
 def _shell() -> Any:
     "The running IPython kernel, if any."
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
@@ -50,8 +52,9 @@ class Job:
         from ncm_lib.core.plots import save_results
 
         manifest = result.read("manifest.json")
-        with locked(self.figures / ".lock"):
-            files, record = save_results(result, draw, self.figures), self.provenance()
+        files = save_results(result, draw, self.figures)
+        with FileLock(self.figures / ".lock"):  # stages that run side by side share the record
+            record = self.provenance()
             names = [file.relative_to(self.root).as_posix() for file in [*files, *also]]
             earlier = {self.root / name for name in record.get(manifest["stage"], {}).get("files", [])}
             for stale in earlier.difference(files).intersection(self.figures.rglob("*")):
