@@ -69,7 +69,7 @@ class Sizes(NamedTuple):
         k = sorted(s.k_sweep)[len(s.k_sweep) // 2] if s.k == "auto" else s.k
         return cls(datasets, tokens, item, len(s.sae_ids or s.layers) or s.layer_count, latents, k)
 
-# %% ../../nbs/6_run/65_costs.ipynb #20904bf4
+# %% ../../nbs/6_run/65_costs.ipynb #4b4ddbd6
 def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
     trained, reply, public = (
         min(s.sae_tokens, 0.8 * n.tokens) * (not s.sae_release),
@@ -107,7 +107,7 @@ def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
         "programs": written * (120 + 1.1 * s.code_samples * s.code_tokens) + 130 * s.mutant_tasks,
         "matching": len(s.compared_models) * s.small_k * (s.judged_candidates + 1) * 40 * (not s.annotator_url),
         "influence": s.influence_items * (n.item + n.k * s.influence_tokens),
-    }
+    } | dict.fromkeys(["monitor", "sidecar", "explorer"], 0)  # these load the model, and barely run it
 
 # %% ../../nbs/6_run/65_costs.ipynb #e544f01d
 def models_of(s: Settings) -> dict[str, list[tuple[str, float]]]:
