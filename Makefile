@@ -23,7 +23,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 lab: $(READY)
-	$(BIN)/jupyter lab nbs/index.ipynb $(LAB_OPTIONS)
+	PYTHONWARNINGS="ignore:IProgress not found" $(BIN)/jupyter lab nbs/index.ipynb $(LAB_OPTIONS)
 
 docs: $(READY)
 	@command -v quarto >/dev/null || { echo "make docs needs quarto on the PATH. See docs/running.md."; exit 2; }

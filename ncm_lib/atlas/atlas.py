@@ -265,7 +265,7 @@ def _parcel_table(parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarr
         rows += [row("consensus", m, Estimate(v, n=about["size"]), **named, layer=layer) for m, v, layer in facts]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #a012f3c9
+# %% ../../nbs/1_atlas/18_atlas.ipynb #fe27306f
 @stage("atlas")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the stages' results into an atlas."
@@ -315,7 +315,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
     out.write("tables/parcels.parquet", _parcel_table(parcels, latents, np.unique(activations.layers()), settings))
 
-
+# %% ../../nbs/1_atlas/18_atlas.ipynb #cb4ff765
 def stored_atlas(settings: Settings, store: Store) -> Atlas:
     "A run's atlas."
     return Atlas.load(store.load("atlas", settings).folder)

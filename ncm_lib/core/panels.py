@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter
 
 from .plots import COLOURS, DASHED, clip, curve, dots, panels
 
-# %% ../../nbs/0_core/06a_panels.ipynb #feaabd3a
+# %% ../../nbs/0_core/06a_panels.ipynb #d2bd7ade
 class Panel(NamedTuple):
     "Which rows to draw, and how."
 
@@ -46,7 +46,7 @@ def _curves(ax: Axes, rows: pd.DataFrame, panel: Panel) -> None:
             ticks += [size] * int(not ticks or size > 2.2 * ticks[-1])
         ax.set_xticks(ticks, [EngFormatter(places=0, sep="")(t) if t < 1e9 else f"{t / 1e9:.2g}B" for t in ticks])
 
-
+# %% ../../nbs/0_core/06a_panels.ipynb #8e931f7b
 def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
     rows = table.query(panel.query)
     if len(shown := rows.dropna(subset="value")):

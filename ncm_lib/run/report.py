@@ -41,13 +41,14 @@ def notebook_words(name: str) -> tuple[str, str, str]:
         "" if caption.startswith(("#", "**Ex")) else _plain(caption),
     )
 
-# %% ../../nbs/6_run/67_report.ipynb #e0114183
+# %% ../../nbs/6_run/67_report.ipynb #8f138e15
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <style>body{font:15px/1.5 system-ui,sans-serif;max-width:1150px;margin:auto;padding:1em;color:#222}img{max-width:100%}
 section{border-top:1px solid #ccc;margin-top:2em}figure{margin:1em 0}nav{columns:280px}nav a{display:block}
 table{border-collapse:collapse;font-size:12px}td,th{padding:2px 8px;border-bottom:1px solid #eee;text-align:left}
 td,th{white-space:nowrap}th{position:sticky;top:0;background:#fff}
+#claims td:first-child{white-space:normal;min-width:30em}
 details div{overflow:auto;max-height:36em}figcaption{color:#555}</style>"""
 
 
