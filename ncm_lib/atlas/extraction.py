@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sparse_latents', 'token_latents', 'averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #67b3dbd5
+# %% ../../nbs/1_atlas/12_extraction.ipynb #d39d7d2a
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,10 @@ import scipy.sparse as sp
 import torch
 from matplotlib.figure import Figure
 
+from .corpus import stored_items
 from .dictionaries import Dictionary, latent_layers, stored_dictionaries
+from .sparse_training import top_k
+from .tokens import token_table
 from ..core.devices import halving
 from ..core.models import model_for
 from ..core.plots import Tables
@@ -27,15 +30,29 @@ from ..core.stats import Estimate, result_table, row
 from ..core.store import Artefact, Store, stage
 from ..core.workers import Spread, in_turn, spread_for
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #ffb7bc68
+# %% ../../nbs/1_atlas/12_extraction.ipynb #7705e2ae
 def _sparse(latents: torch.Tensor) -> sp.csr_array:
     rows, columns = latents.nonzero(as_tuple=True)
     where = (rows.int().cpu().numpy(), columns.int().cpu().numpy())
     return sp.csr_array((latents[rows, columns].float().cpu().numpy(), where), shape=tuple(latents.shape))
 
 
+def _sparse_codes(dictionary: Dictionary, stream: torch.Tensor) -> sp.csr_array:
+    "A plain TopK SAE goes straight to its active latents. Any other is encoded densely first."
+    sae, config = dictionary.sae, dictionary.sae.cfg
+    plain = config.architecture() == "topk" and config.normalize_activations == "none" and not dictionary.centred
+    if not plain or config.rescale_acts_by_decoder_norm:
+        return _sparse(dictionary.encode(stream))
+    values, columns = top_k(torch.addmm(sae.b_enc, sae.process_sae_in(stream), sae.W_enc), config.k)
+    starts = np.arange(len(stream) + 1, dtype=np.int32) * config.k
+    entries = values.relu().flatten().cpu().numpy(), columns.flatten().int().cpu().numpy(), starts
+    codes = sp.csr_array(entries, shape=(len(stream), dictionary.size))
+    codes.eliminate_zeros()
+    return codes.sorted_indices()
+
+
 def _encoded(dictionary: Dictionary, stream: Any) -> sp.csr_array:
-    parts = list(halving(lambda some: _sparse(dictionary.encode(some)), stream))  # type: ignore[arg-type]
+    parts = list(halving(lambda some: _sparse_codes(dictionary, some), stream))  # type: ignore[arg-type]
     return (
         parts[0]
         if len(parts) == 1
@@ -62,7 +79,7 @@ def averaging(items: Sequence[Encoded]) -> sp.csr_array:
     weights = np.repeat(1 / sizes, sizes).astype(np.float32)
     return sp.csr_array((weights, np.arange(sizes.sum(), dtype=np.int32), np.r_[0, sizes.cumsum()].astype(np.int32)))
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #7a465add
+# %% ../../nbs/1_atlas/12_extraction.ipynb #0304317f
 class Extracted(NamedTuple):
     "One shard's results, with sentences in the order of their items."
 
@@ -70,6 +87,7 @@ class Extracted(NamedTuple):
     x: sp.csr_array  # sentences x latents
     raw: np.ndarray  # sentences x (layers * width), or no columns
     peaks: np.ndarray  # for each latent
+    by_token: sp.csr_array | None  # counted tokens x latents
 
 
 def extract(
@@ -78,34 +96,51 @@ def extract(
     items: dict[int, Encoded],
     peak_items: Sequence[int] = (),
     raw: bool = False,
+    by_token: bool = False,
 ) -> Extracted:
     "Sentence means of every latent on some encoded items."
-    sentences, means, raws = [], [], []
+    sentences, means, raws, token_rows, owners = [], [], [], [], []
     peaks = np.zeros(sum(d.size for d in dictionaries), np.float32)
     for batch in record(items):
         tokens, average = token_latents(batch, dictionaries), averaging(batch.items)
         sentences += [(i, text) for i in batch.indices for text in items[i].sentences]
         means.append(average @ tokens)
+        owner = np.repeat(batch.indices, [len(item.counted) for item in batch.items])
+        if by_token:
+            token_rows.append(tokens)
+            owners.append(owner)
         streams = [average @ stream[batch.counted].cpu().numpy() for stream in batch.streams.values() if raw]
         raws.append(np.hstack([np.zeros((average.shape[0], 0), np.float32), *streams]))
-        chosen = tokens[np.repeat(np.isin(batch.indices, peak_items), [len(item.counted) for item in batch.items])]
+        chosen = tokens[np.isin(owner, peak_items)]
         np.maximum.at(peaks, chosen.indices, chosen.data)
     table = pd.DataFrame(sentences, columns=["item", "sentence"]).sort_values("item", kind="stable")
     order = table.index.to_numpy()
-    return Extracted(table.reset_index(drop=True), sp.vstack(means, format="csr")[order], np.vstack(raws)[order], peaks)
+    x = sp.vstack(means, format="csr")[order]
+    kept = sp.vstack(token_rows, format="csr")[np.concatenate(owners).argsort(kind="stable")] if by_token else None
+    return Extracted(table.reset_index(drop=True), x, np.vstack(raws)[order], peaks, kept)
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #e214a298
+# %% ../../nbs/1_atlas/12_extraction.ipynb #351f57d6
 def _tools(settings: Settings, store: Store) -> tuple[Recorder, Sequence[Dictionary]]:
     dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
     return recorder_for(model, [d.layer for d in dictionaries], settings, store), dictionaries
 
 
-def _shard(tools: tuple[Recorder, Sequence[Dictionary]], job: Any) -> tuple[Extracted, list[int]] | None:
-    "A shard's results and its shortened items, or None if no item has an answer."
-    _, shard, peak_items, raw = job
-    if not (encoded := encode_items(tools[0].model, shard)):
+class _Job(NamedTuple):
+    name: str
+    items: pd.DataFrame
+    peak_items: list[int]
+    raw: bool
+    by_token: bool
+
+
+def _shard(tools: tuple[Recorder, Sequence[Dictionary]], job: _Job) -> tuple[Extracted, list[int], Any] | None:
+    "A shard's results, its shortened items and its table of tokens; or None if no item has an answer."
+    model = tools[0].model
+    if not (encoded := encode_items(model, job.items)):
         return None
-    return extract(*tools, encoded, peak_items, raw), [i for i, item in encoded.items() if item.truncated]
+    found = extract(*tools, encoded, job.peak_items, job.raw, job.by_token)
+    tokens = token_table(model.tokenizer, dict(sorted(encoded.items()))) if job.by_token else None
+    return found, [i for i, item in encoded.items() if item.truncated], tokens
 
 
 def write_shards(
@@ -118,30 +153,32 @@ def write_shards(
 ) -> None:
     "Extract every shard that `out` does not yet hold."
     peak_items = items[~items.heldout].groupby("dataset").head(settings.peak_items).index.tolist()
-    jobs = [
-        (
-            f"shards/{number:06}",
-            shard,
-            peak_items,
-            not shard.heldout.any() and number * settings.shard_items < settings.raw_items,
-        )
-        for number, shard in enumerate(shards(items, settings.shard_items))
-        if not out.has(f"shards/{number:06}.parquet")
-    ]
-    for (name, shard, *_), result in spread(_shard, (record, dictionaries), jobs, "extracting"):
+    jobs, earlier = [], {False: 0, True: 0}  # the items so far, training and held out
+    for number, shard in enumerate(shards(items, settings.shard_items)):
+        heldout = bool(shard.heldout.any())
+        raw = not heldout and earlier[heldout] < settings.raw_items
+        if not out.has(f"shards/{number:06}.parquet"):
+            jobs.append(_Job(f"{number:06}", shard, peak_items, raw, earlier[heldout] < settings.evidence_items))
+        earlier[heldout] += len(shard)
+
+    for job, result in spread(_shard, (record, dictionaries), jobs, "extracting"):
         if result is None:
             continue
-        found, truncated = result
+        found, truncated, tokens = result
+        if job.by_token:
+            out.write(f"tokens/{job.name}.npz", found.by_token)
+            out.write(f"tokens/{job.name}.parquet", tokens.join(job.items[["dataset", "heldout"]], on="item"))
+        name = f"shards/{job.name}"
         out.write(f"{name}.npz", found.x)
         out.write(f"{name}.safetensors", {"peaks": np.minimum(found.peaks, settings.peak_cap), "raw": found.raw})
-        about = shard[["dataset", "heldout"]].assign(truncated=shard.index.isin(truncated))
+        about = job.items[["dataset", "heldout"]].assign(truncated=job.items.index.isin(truncated))
         out.write(f"{name}.parquet", found.sentences.join(about, on="item"))  # written last: it marks the shard done
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #8acaa017
+# %% ../../nbs/1_atlas/12_extraction.ipynb #196d3cc4
 @stage("extraction")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the sentence x latent matrix in shards."
-    items, (record, dictionaries) = store.load("capabilities", settings).read("items.parquet"), _tools(settings, store)
+    items, (record, dictionaries) = stored_items(settings, store), _tools(settings, store)
     write_shards(record, dictionaries, items, settings, out, spread_for(_tools, settings, store))
     layers = np.array([d.layer for d in dictionaries])
     out.write(

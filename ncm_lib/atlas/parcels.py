@@ -6,7 +6,7 @@
 __all__ = ['planted_latents', 'Clustering', 'cluster_latents', 'dealt_in_turn', 'Consensus', 'consensus_parcels', 'find_parcels',
            'run', 'draw']
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #807a65fb
+# %% ../../nbs/1_atlas/13_parcels.ipynb #79fb3b55
 import heapq
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.preprocessing import normalize
 
-from .latent_space import select_latents, stored_activations
+from .latent_space import activation_share, select_latents, stored_activations
 from ..core.devices import accelerator
 from ..core.plots import Tables
 from ..core.settings import NcmError, Settings
@@ -254,7 +254,7 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #490017a6
+# %% ../../nbs/1_atlas/13_parcels.ipynb #e8c143c4
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
@@ -263,13 +263,13 @@ def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, 
     )
 
 
-def _sweep(settings: Settings, limit: int) -> list[int]:
-    "The values of k that the data can support."
-    least = min(settings.k_sweep) if settings.k == "auto" else settings.k
+def _sweep(settings: Settings, limit: int, questions: int) -> list[int]:
+    "The values of k that the data can support. With k=auto, a small file gets fewer parcels than the sweep lists."
+    if settings.k == "auto":
+        limit = min(limit, questions // 2)
+    least = max(2, min(limit, *settings.k_sweep)) if settings.k == "auto" else settings.k
     if least > limit:
-        raise NcmError(
-            f"Too few pairs or selective latents for k={least}: at most {limit} parcels. Lower k, or give more pairs."
-        )
+        raise NcmError(f"Too few pairs or latents for k={least}: at most {limit} parcels. Lower k, or give more pairs.")
     return sorted({least, *(k for k in settings.k_sweep if k <= limit)})
 
 
@@ -281,7 +281,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     chosen = select_latents(x, settings)
     spectrum = chosen.spectrum(settings)
     z, layers = spectrum.embedding(settings.svd_variance), activations.layers()[chosen.columns]
-    sweep = _sweep(settings, min(len(z) // 2, len(sentences)))
+    questions = store.load("corpus", settings).read("items.parquet").query("mapped").question.nunique()
+    sweep = _sweep(settings, min(len(z) // 2, len(sentences)), questions)
     norms = chosen.norms(x)
     out.write("space.safetensors", {"z": z, "layers": layers, "columns": chosen.columns, "norms": norms})
     for k in progress([k for k in sweep if not out.has(f"k/{k}.safetensors")], "clustering"):
@@ -294,6 +295,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         "sentences_kept": len(chosen.rows),
     }
     facts = counts | {"svd_rank": z.shape[1], "svd_variance": spectrum.explained[z.shape[1] - 1]}
+    facts["activation_mapped"] = activation_share(activations.side(heldout=True)[1], chosen.columns)
     rows = [row("filter and SVD", name, Estimate(value, n=len(sentences))) for name, value in facts.items()]
     out.write("tables/latent_space.parquet", result_table(rows, settings))
 

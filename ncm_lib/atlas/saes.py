@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sae_quality', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #b8e01405
+# %% ../../nbs/1_atlas/11_saes.ipynb #a18d6c3b
 import shutil
 import sys
 from collections.abc import Sequence
@@ -17,7 +17,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .builtin_battery import builtin_capabilities, builtin_pairs
 from .dictionaries import Dictionary, check_shapes, dictionaries_in
 from .sae_training import choose_layers, train_sae
 from ..core.hooks import answer_scores
@@ -26,21 +25,14 @@ from ..core.plots import Tables, curve, panels
 from ..core.recording import Recorder, encode_items, recorder_for, shards
 from ..core.settings import NcmError, Settings
 from ..core.spans import Encoded
-from ..core.stats import bootstrap, proportion, result_table, row
+from ..core.stats import Estimate, bootstrap, proportion, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #1673d867
+# %% ../../nbs/1_atlas/11_saes.ipynb #cdf849cb
 def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settings) -> list[dict[int, Encoded]]:
     "Encoded shards, until there are `sae_tokens` tokens."
-    sources = [items[~items.heldout]]
-    if settings.battery not in ("builtin", "public"):
-        filler = [
-            pair for c in builtin_capabilities() for pair in builtin_pairs(c["capability"])[: settings.dataset_items]
-        ]
-        shuffled = pd.DataFrame(filler).sample(frac=1, random_state=settings.seed).assign(heldout=False)
-        sources.append(shuffled[~shuffled.question.isin(items.question[items.heldout])])
     chosen, tokens = [], 0
-    for shard in (shard for source in sources for shard in shards(source, settings.shard_items)):
+    for shard in shards(items[~items.heldout], settings.shard_items):
         if tokens < settings.sae_tokens:
             chosen.append(encode_items(model, shard))
             tokens += sum(len(item.ids) - item.content for item in chosen[-1].values())
@@ -60,7 +52,7 @@ def _train_all(record: Recorder, training: list[dict[int, Encoded]], settings: S
         (out.folder / "saes").mkdir(exist_ok=True)
         draft.rename(out.folder / "saes" / f"layer_{layer}")
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #2c39100e
+# %% ../../nbs/1_atlas/11_saes.ipynb #30805096
 class _Fit:
     "Running sums for one SAE."
 
@@ -69,10 +61,12 @@ class _Fit:
         self.fired = torch.zeros(dictionary.size, dtype=torch.bool)
         self.items: list[list[float]] = []
         self.totals: list[Tensor] = []
+        self.norms: list[Tensor] = []
 
     def add(self, stream: Tensor, lengths: list[int]) -> None:
         latents = self.dictionary.encode(stream)
         errors = (stream - self.dictionary.decode(latents, stream)).square().sum(1)
+        self.norms.append(stream.norm(dim=1).cpu())
         self.fired |= (latents > 0).any(0).cpu()
         for h, a, error in zip(
             stream.double().split(lengths), latents.split(lengths), errors.split(lengths), strict=True
@@ -109,7 +103,7 @@ def _loss_recovered(model: LanguageModel, fits: Sequence[_Fit], items: list[Enco
         for sae, mean in zip(edited[::2], edited[1::2], strict=True)
     ]
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #351366e1
+# %% ../../nbs/1_atlas/11_saes.ipynb #1bfb550d
 def _flag(estimates: dict[str, Any], size: int, settings: Settings) -> str:
     "Why the SAE does not fit its model, or nothing."
     faults = {
@@ -139,14 +133,15 @@ def sae_quality(
         estimates, layer = fit.estimates() | {"loss_recovered": loss}, fit.dictionary.layer
         if flag := _flag(estimates, fit.dictionary.size, settings):
             print(f"Warning: the SAE at layer {layer} does not fit the model: {flag}.", file=sys.stderr)
+        estimates["stream_norm"] = Estimate(torch.cat(fit.norms).median().item(), n=len(fit.items))
         rows += [row(method, metric, value, layer=layer, flag=flag) for metric, value in estimates.items()]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #0c462b1a
+# %% ../../nbs/1_atlas/11_saes.ipynb #cb904dc2
 @stage("saes")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Load or train the SAEs, and measure them."
-    items, model = store.load("capabilities", settings).read("items.parquet"), model_for(settings)
+    items, model = store.load("corpus", settings).read("items.parquet"), model_for(settings)
     if not settings.sae_release:
         record = recorder_for(model, choose_layers(len(model.blocks), settings), settings, store)
         _train_all(record, _training_shards(model, items, settings), settings, out)

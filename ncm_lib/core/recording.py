@@ -23,18 +23,24 @@ from .sources import model_revision
 from .spans import Encoded
 from .store import Artefact, Store, digest
 
-# %% ../../nbs/0_core/04a_recording.ipynb #08ec9c8e
+# %% ../../nbs/0_core/04a_recording.ipynb #2780eabb
 def shards(items: pd.DataFrame, size: int) -> list[pd.DataFrame]:
     "The items in slices of at most `size`."
     return [side.iloc[i : i + size] for _, side in items.groupby("heldout") for i in range(0, len(side), size)]
 
 
 def encode_items(model: LanguageModel, items: pd.DataFrame) -> dict[int, Encoded]:
-    "Encoded items by their index. Items in which no answer token counts are left out."
-    encoded = {i: model.encode(q, a) for i, q, a in zip(items.index, items.question, items.answer, strict=True)}
+    "Encoded items by their index, less those in which no answer token counts. `written` may hold an answer's tokens."
+    written = items.written.dropna() if "written" in items else {}
+    encoded = {
+        i: model.encode.written(question, list(map(int, written[i])))
+        if i in written
+        else model.encode(question, answer)
+        for i, question, answer in zip(items.index, items.question, items.answer, strict=True)
+    }
     return {i: item for i, item in encoded.items() if item}
 
-# %% ../../nbs/0_core/04a_recording.ipynb #af9c50e8
+# %% ../../nbs/0_core/04a_recording.ipynb #54655514
 class Batch(NamedTuple):
     "Some items, with their stream at each layer as tokens x width."
 
@@ -62,24 +68,44 @@ class Recorder:
 
     def __call__(self, items: dict[int, Encoded], keep: bool = False, only: int | None = None) -> Iterator[Batch]:
         "Yield the items in batches. `keep` adds them to the cache; `only` asks for one layer."
-        if not items:
-            return
-        indices, wanted = list(items), self.layers if only is None else [only]
-        read = Reader(self.model, list(items.values()), self.layers)
-        for group in length_batches([len(item.ids) - item.content for item in items.values()], self.batch_tokens):
-            batch = [items[indices[i]] for i in group]
-            name = digest([list(self.layers), [(item.ids, item.content) for item in batch]]) + ".safetensors"
-            if self.cache and self.cache.has(name):
-                with safetensors.safe_open(self.cache.folder / name, "pt", str(self.model.device)) as file:
-                    streams = {layer: file.get_tensor(str(layer)) for layer in wanted}
-            else:
-                parts = list(halving(read, batch))
-                streams = {layer: torch.cat([part[layer] for part in parts]) for layer in self.layers}
-                if self.cache and keep:
-                    self.cache.write(name, {str(layer): stream.cpu().numpy() for layer, stream in streams.items()})
-            yield Batch([indices[i] for i in group], batch, {layer: streams[layer] for layer in wanted})
+        wanted = self.layers if only is None else [only]
+        cached = {i: item for i, item in items.items() if self.cache and self.cache.has(self._file(item))}
+        for indices, batch in self._batches(cached):
+            loaded = [self._load(item, wanted) for item in batch]
+            yield Batch(indices, batch, {layer: torch.cat([each[layer] for each in loaded]) for layer in wanted})
 
-# %% ../../nbs/0_core/04a_recording.ipynb #ac293745
+        missing = {i: item for i, item in items.items() if i not in cached}
+        read = Reader(self.model, list(missing.values()), self.layers)
+        for indices, batch in self._batches(missing):
+            parts = list(halving(read, batch))
+            streams = {layer: torch.cat([part[layer] for part in parts]) for layer in self.layers}
+            if keep:
+                self.keep(batch, streams)
+            yield Batch(indices, batch, {layer: streams[layer] for layer in wanted})
+
+    def keep(self, items: Sequence[Encoded], streams: dict[int, torch.Tensor]) -> None:
+        "Add items to the cache. Each layer's stream holds them end to end, each from its `content` position."
+        if self.cache:
+            lengths = [len(item.ids) - item.content for item in items]
+            pieces = {str(layer): stream.cpu().split(lengths) for layer, stream in streams.items()}
+            for i, item in enumerate(items):
+                self.cache.write(self._file(item), {layer: each[i].numpy() for layer, each in pieces.items()})
+
+    def _batches(self, items: dict[int, Encoded]) -> Iterator[tuple[list[int], list[Encoded]]]:
+        order = list(items)
+        for group in length_batches([len(item.ids) - item.content for item in items.values()], self.batch_tokens):
+            indices = [order[i] for i in group]
+            yield indices, [items[i] for i in indices]
+
+    def _file(self, item: Encoded) -> str:
+        return digest([list(self.layers), item.ids, item.content]) + ".safetensors"
+
+    def _load(self, item: Encoded, layers: Sequence[int]) -> dict[int, torch.Tensor]:
+        assert self.cache
+        with safetensors.safe_open(self.cache.folder / self._file(item), "pt", str(self.model.device)) as file:
+            return {layer: file.get_tensor(str(layer)) for layer in layers}
+
+# %% ../../nbs/0_core/04a_recording.ipynb #f209a393
 def recorder_for(model: LanguageModel, layers: Sequence[int], settings: Settings, store: Store) -> Recorder:
     "A recorder whose cache belongs to this model, precision and library version."
     import transformers
@@ -90,4 +116,4 @@ def recorder_for(model: LanguageModel, layers: Sequence[int], settings: Settings
         torch.__version__,
         transformers.__version__,
     ]
-    return Recorder(model, layers, settings.batch_tokens, store.cache(f"residuals/{digest([settings.model, *key])}"))
+    return Recorder(model, layers, settings.batch_tokens, store.cache(f"residuals/{digest([model.name, *key])}"))

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Artefact', 'Stage', 'Store', 'stage']
 
-# %% ../../nbs/0_core/01_store.ipynb #4dbba68f
+# %% ../../nbs/0_core/01_store.ipynb #e5d0f126
 import functools
 import hashlib
+import importlib
 import json
 import os
 import platform
@@ -151,7 +152,7 @@ def _environment() -> dict[str, Any]:
     hardware = {"system": platform.system(), "machine": platform.machine(), "cores": os.cpu_count(), "gpu": gpu}
     return {"library": version("neurocogmap-companion"), "commit": commit, "hardware": hardware}
 
-# %% ../../nbs/0_core/01_store.ipynb #64c27f3f
+# %% ../../nbs/0_core/01_store.ipynb #49089ac2
 class Store:
     "Artefacts on disk, addressed by fingerprint."
 
@@ -197,6 +198,12 @@ class Store:
             command = f"ncm run {name} --profile {settings.profile}"
             raise NcmError(f"Stage '{name}' has not run with these settings. Run `{command}` with the same overrides.")
         return self.locate(name, settings)
+
+    def build(self, name: str, settings: Settings) -> Artefact:
+        "A stage's result. The stage, and any that it needs, run in this process unless they are finished."
+        for each in self.needed([name]):
+            importlib.import_module(self.stages[each].module).run(settings, self)
+        return self.load(name, settings)
 
     def cache(self, kind: str) -> Artefact:
         "A folder of content-addressed files that several stages share. Deleting it costs only time."

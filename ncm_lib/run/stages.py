@@ -24,7 +24,7 @@ from ncm_lib.core.settings import (
 from ..core.sources import local_identity, model_revision
 from ..core.store import Stage
 
-# %% ../../nbs/6_run/60_stages.ipynb #03a59dea
+# %% ../../nbs/6_run/60_stages.ipynb #232ff331
 def _file(path: str, hint: str = "") -> str:
     if not Path(path).is_file():
         raise NcmError(f"{path}: no such file. {hint}".strip())
@@ -42,8 +42,20 @@ def _weights(s: Settings) -> Any:
     return {"model": model_revision(s.model, s.revision), "saes": release}
 
 
+def _corpus(s: Settings) -> Any:
+    "The model, our prompts and sources, and how much text a user's file may lack."
+    tables = [_file(str(project_folder() / "nbs" / "data" / name)) for name in ("prompts.toml", "corpus_sources.json")]
+    wanted = None if s.battery in ("builtin", "public") else [s.sae_tokens, bool(s.sae_release)]
+    return [model_revision(s.model, s.revision), tables, wanted]
+
+
 def _annotator(s: Settings) -> Any:
     return None if s.annotator_url else model_revision(s.annotator)
+
+
+def _namers(s: Settings) -> Any:
+    others = [] if s.annotator_url else [model_revision(name) for name in s.more_annotators]
+    return [_annotator(s), others, _file(str(project_folder() / "nbs" / "data" / "vocabulary.toml"))]
 
 
 def _asked(s: Settings) -> Any:
@@ -93,24 +105,29 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 _ENCODING = "reading_context text_encoder encoder_window encoder_stride ridge_alphas human_data"
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #3a160129
+# %% ../../nbs/6_run/60_stages.ipynb #67a2fc80
 # fmt: off
 STAGES = {
     "capabilities": _declare(
         "1_atlas/10_capabilities", 1, "",
         "seed battery capability_table dataset_items dataset_characters dataset_min_items heldout_share",
         "periodictable pycountry", identity=_data, share=0.01),
+    "corpus": _declare(
+        "1_atlas/10c_corpus", 1, "capabilities",
+        """model revision text_format max_tokens dtype corpus corpus_tokens corpus_item_tokens corpus_temperature
+        corpus_top_k battery_share battery_min_items map_corpus""",
+        "torch transformers", identity=_corpus, share=0.6),
     "saes": _declare(
-        "1_atlas/11_saes", 1, "capabilities",
-        """model revision text_format max_tokens dtype shard_items sae_release sae_ids layers layer_count layer_depth
-        sae_latents sae_active sae_tokens sae_epochs sae_batch sae_learning_rate sae_outlier_norm quality_items
+        "1_atlas/11_saes", 2, "corpus",
+        """untrained_weights sae_seed shard_items sae_release sae_ids layers layer_count layer_depth
+        sae_latents sae_active sae_tokens sae_epochs sae_batch sae_learning_rate sae_precision sae_outlier_norm quality_items
         loss_items scored_tokens min_variance_explained min_loss_recovered max_active_share""",
         "torch transformers sae-lens", identity=_weights, share=0.5),
     "extraction": _declare(
-        "1_atlas/12_extraction", 1, "capabilities saes", "peak_items peak_cap raw_items", share=0.04),
+        "1_atlas/12_extraction", 2, "saes", "peak_items peak_cap raw_items evidence_items", share=0.04),
     "parcels": _declare(
-        "1_atlas/13_parcels", 1, "extraction",
-        """min_firing_rate row_quantile selectivity_quantile svd_variance svd_max_rank layer_weight iterations
+        "1_atlas/13_parcels", 2, "extraction",
+        """filters min_firing_rate row_quantile selectivity_quantile svd_variance svd_max_rank layer_weight iterations
         consensus_runs k k_sweep""", "numpy scipy scikit-learn"),
     "granularity": _declare(
         "1_atlas/14_granularity", 1, "parcels",
@@ -120,8 +137,10 @@ STAGES = {
         "1_atlas/14a_stability", 1, "granularity", "stability_repeats stability_variances stability_iterations",
         share=0.05),
     "connectome": _declare("1_atlas/15_connectome", 1, "granularity", "permutations"),
+    "pushes": _declare("1_atlas/15b_pushes", 1, "granularity", "push_strength push_tokens max_push_loss", share=0.06),
     "descriptions": _declare(
-        "1_atlas/16_descriptions", 1, "granularity", f"scored_sentences {_ANNOTATOR}", identity=_annotator, share=0.07),
+        "1_atlas/16_descriptions", 2, "pushes", f"scored_sentences min_name_score more_annotators {_ANNOTATOR}",
+        identity=_namers, share=0.04),
     "interventions": _declare(
         "1_atlas/16a_interventions", 1, "granularity",
         """activation_scaling candidates intervention edit_norm paper_strengths intervention_items check_items
@@ -178,13 +197,13 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #5353044a
+# %% ../../nbs/6_run/60_stages.ipynb #b41c8add
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
 
 
 def _with_main(*keys: str) -> Callable[[Settings], Any]:
-    return lambda s: [_weights(s)["model"], _models(*keys)(s)]
+    return lambda s: [_weights(s)["model"], _models(*keys)(s)] + ["untrained"] * s.untrained_weights
 
 
 def _code(s: Settings) -> Any:
