@@ -1,5 +1,4 @@
 import functools
-import importlib
 import json
 import os
 import subprocess
@@ -141,6 +140,4 @@ def server():
 
 def run_through(name, settings, store):
     "Run a stage and what it needs, in this process."
-    for each in store.needed([name]):
-        result = importlib.import_module(store.stages[each].module).run(settings, store)
-    return result
+    return store.build(name, settings)

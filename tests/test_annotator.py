@@ -1,16 +1,14 @@
 "The annotator, against a server of our own on loopback."
 
-import pandas as pd
 import pytest
 
 from ncm_lib.atlas import granularity
-from ncm_lib.atlas.descriptions import describe, parse_description
-from ncm_lib.atlas.keywords import Evidence
+from ncm_lib.atlas.descriptions import description_prompt, parse_description, proposals
 from ncm_lib.core.annotator import annotator_for
 from ncm_lib.core.settings import NcmError, load_settings
 from ncm_lib.core.store import Store
 
-EVIDENCE = [Evidence(["iron", "metal"], pd.DataFrame({"sentence": ["Iron is a metal."]}), [])]
+PROMPTS = [description_prompt(["iron", "metal"], ["[[Iron]] is a metal."], 20)]
 GOOD = "Name: Metals\nDescription: Short facts about common metals."
 
 
@@ -18,7 +16,7 @@ def test_replies_are_validated_retried_and_cached(server, tmp_path, monkeypatch)
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     server.replies = ["I cannot say.", GOOD]
     for _ in range(2):
-        table = describe(EVIDENCE, load_settings("smoke", server.overrides), Store({}, tmp_path))
+        table = proposals(PROMPTS, load_settings("smoke", server.overrides), Store({}, tmp_path))
         assert (table.name[0], table.source[0]) == ("Metals", "model-labelled by judge")
     assert len(server.requests) == 2 and "secret" not in str(server.requests[0][0])
 
@@ -26,10 +24,28 @@ def test_replies_are_validated_retried_and_cached(server, tmp_path, monkeypatch)
 def test_a_failure_is_never_a_description(server, tmp_path):
     settings, store = load_settings("smoke", server.overrides), Store({}, tmp_path)
     server.replies = ["Error: overloaded"]
-    assert describe(EVIDENCE, settings, store).source[0] == "keywords (annotator failed)"
+    assert proposals(PROMPTS, settings, store).empty
     server.replies = [None]
     with pytest.raises(NcmError, match="Check that the server runs"):
-        describe(EVIDENCE, settings, store)
+        proposals(PROMPTS, settings, store)
+
+
+def test_each_annotator_proposes_a_name(server, tmp_path):
+    server.replies = [GOOD, GOOD.replace("Metals", "Iron")]
+    table = proposals(PROMPTS, load_settings("smoke", server.overrides + " more_annotators=other"), Store({}, tmp_path))
+    assert dict(zip(table["name"], table.source.str.split().str[-1], strict=True)) == {
+        "Metals": "judge",
+        "Iron": "other",
+    }
+    assert [body["model"] for _, body in server.requests] == ["judge", "other"]
+
+
+def test_the_stage_shows_an_annotator_the_token_evidence(server, smoke):
+    server.replies = [GOOD]
+    settings = load_settings("smoke", server.overrides)
+    described = smoke.store.build("descriptions", settings).read("descriptions.parquet")
+    asked = [body["messages"][0]["content"] for _, body in server.requests]
+    assert len(asked) == len(described) and all("[[" in each and "Words: " in each for each in asked)
 
 
 def test_an_annotator_can_rate_the_sweep(server, smoke):

@@ -96,7 +96,8 @@ def test_saving_keeps_everything_and_harms_nothing(atlas, tmp_path, monkeypatch)
         patch.setattr("shutil.copytree", lambda *_: 1 / 0)
         atlas.save(tmp_path)
     again = Atlas.load(tmp_path)
-    for name in ("parcels", "latents", "examples", "connectome", "capability_map", "capability_weights", "hierarchy"):
+    older = ("parcels", "latents", "examples", "connectome", "capability_map", "capability_weights", "hierarchy")
+    for name in (*older, "parcel_tokens", "passages", "replies", "checks", "networks"):
         pd.testing.assert_frame_equal(getattr(again, name), getattr(atlas, name))
     assert (again.activations("a", "b c") == atlas.activations("a", "b c")).all()
     assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -25,7 +26,10 @@ from ncm_lib.run.stages import STAGES
 def test_the_chain_publishes_every_stage(chain, smoke):
     assert "remaining" in chain[0].stdout and "IPKernelApp" not in chain[0].stderr
     assert set(smoke.provenance()) == set(select([], smoke))
-    for name in ("parcels", "granularity", "stability", "connectome", "capability_map", "hierarchy"):
+    before, after = chain[0].stdout.split(f"The atlas is built. Its map: {smoke.figures / 'map.png'}")
+    assert set(re.findall(r"] (\w+): running", before)) == set(smoke.store.needed(["atlas"]))
+    assert "[failed] Do a parcel's top tokens belong together?" in after  # the weights are random
+    for name in ("parcels", "map", "granularity", "stability", "controls", "connectome", "capability_map", "hierarchy"):
         for file in (f"{name}.png", f"{name}.pdf", f"tables/{name}.csv"):
             assert (smoke.figures / file).stat().st_size
     for path in set(smoke.figures.glob("tables/*.csv")) - {smoke.figures / "tables/claims.csv"}:
@@ -40,7 +44,7 @@ def test_a_second_run_starts_no_kernel(smoke):
 def test_a_change_reruns_only_what_depends_on_it(smoke):
     other = load_settings("smoke", "edit_norm=0.2")
     stale = {name for name in select(["atlas"], smoke) if not smoke.store.finished(name, other)}
-    assert stale == {"interventions", "capability_map", "specificity", "atlas"}
+    assert stale == {"interventions", "capability_map", "specificity", "atlas", "controls"}
 
 
 def test_each_stage_declares_the_settings_that_it_reads(smoke, drivers):
@@ -48,10 +52,13 @@ def test_each_stage_declares_the_settings_that_it_reads(smoke, drivers):
     done, store = drivers[0].result(), Store(STAGES, drivers[1])
     assert done.returncode == 0, done.stderr
     harmless, through_identity = {"profile", "device", "batch_tokens", "tree_tokens"}, {"annotator", "annotator_url"}
+    through_identity |= {"untrained_weights"}
     for name, read in json.loads(done.stdout.splitlines()[-1]).items():
         declared = {key for each in store.needed([name]) for key in STAGES[each].keys}
         if name == "synthetic":  # it reads these from its own copy of the settings, where it has fixed them
             declared |= {"model", "sae_latents", "sae_active", "sae_batch", "sae_epochs"}
+        if name == "corpus":  # these decide only what it leaves in the cache, or they are in its identity
+            declared |= {"layers", "layer_count", "layer_depth", "corpus_rows", "sae_release", "sae_tokens"}
         assert set(read) <= declared | harmless | through_identity, name
         for table, frame in smoke.store.load(name, smoke.settings).tables.items():
             if table != "fitting_speed":
@@ -129,16 +136,26 @@ def pairs(tmp_path):
 
 
 @pytest.mark.parametrize("labelled", [True, False])
-def test_an_atlas_of_a_users_file(pairs, tmp_path, labelled):
+def test_an_atlas_of_a_users_file(pairs, tmp_path, labelled, capsys):
     if not labelled:
         pd.read_csv(pairs).drop(columns="dataset").to_csv(pairs, index=False)
     options = ["--profile", "smoke", "--k", "4", "--set", "intervention=" + ("paper" if labelled else "matched")]
     assert main(["atlas", str(pairs), "--model", "tiny", "--out", str(tmp_path / "mine"), *options]) == 0
     atlas = Atlas.load(tmp_path / "mine")
+    said = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"\[failed] Was there enough text\? .* too little: about [\d,]+ would do", said)
+    assert set(atlas.passages.dataset) <= set(atlas.capabilities.index) and (tmp_path / "mine/figures/map.png").exists()
+    assert atlas.checks.set_index("metric").verdict["untrained"] == "not run"
     assert atlas.capability_map.shape == (4 if labelled else 1, 4)
     assert atlas.activations("Two and two?", "Four.").shape[1] == 4
     if labelled:
         assert "'=1+1 <b>" in set(pd.read_csv(tmp_path / "mine/figures/tables/capability_map.csv").capability)
+
+
+def test_an_atlas_of_a_base_model_needs_no_file(tmp_path):
+    options = ["--profile", "smoke", "--k", "4", "--set", "text_format=plain", "--set", "corpus_tokens=3000"]
+    assert main(["atlas", "--model", "tiny", "--out", str(tmp_path), *options]) == 0
+    assert Atlas.load(tmp_path).passages.dataset.str.startswith("written: ").any()
 
 
 @pytest.mark.parametrize(
@@ -160,4 +177,6 @@ def test_the_benchmark_agrees_with_its_baselines(smoke):
 
     table = speed.run(smoke.settings, smoke.store).tables["speed"]
     assert table.value[table.metric == "relative_error_to_saelens"].item() < 1e-4
+    raced = table[table.metric == "sae_speedup"]
+    assert raced.method.tolist() == ["SAELens, as it comes", "SAELens, fastest", "sparsify, fastest"] and raced.n.all()
     assert table.value[table.metric == "ari"].min() > 0.9 and "speed" in speed.draw({"speed": table})

@@ -59,7 +59,7 @@ def test_stages_on_the_cluster_equal_one_process(smoke, cluster, tmp_path):
     (address, environment, head), store, s = cluster, Store(STAGES, tmp_path / "store"), smoke.settings
     for name in ("figures", "runs"):
         shutil.copytree(smoke.root / name, tmp_path / name)
-    for name in ("capabilities", "saes", "parcels", "granularity"):
+    for name in ("capabilities", "corpus", "saes", "parcels", "granularity"):
         shutil.copytree(smoke.store.load(name, s).folder, store.locate(name, s).folder)
     command = [*NCM, "run", "interventions", "elicitation", "--profile", "smoke", "--out", tmp_path, "--ray", address]
     run = subprocess.Popen(command, env=environment | {"NCM_STORE": str(store.root)})

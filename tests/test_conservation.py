@@ -68,8 +68,9 @@ def test_synthetic_strings_are_held_out_and_sorted_rightly():
     assert rows[:, 7:].tolist() == [sorted(each) for each in rows[:, 1:6].tolist()]
 
 
-def test_the_size_benchmark_recovers_its_parcels(tmp_path):
-    s, work = load_settings("smoke"), Artefact(tmp_path)
+@pytest.mark.parametrize("filters", ["filters=paper selectivity_quantile=0.5", "min_firing_rate=0.01"])
+def test_the_size_benchmark_recovers_its_parcels(tmp_path, filters):
+    s, work = load_settings("smoke", filters), Artefact(tmp_path)
     scaling.write_planted(work, *s.scaling_shape, seed=0)
     work.write("settings.json", s.model_dump())
     scaling._job(str(tmp_path))
@@ -90,14 +91,14 @@ def test_a_plan_sees_finished_stages(smoke, capsys):
 
 
 def test_the_plan_is_near_the_recorded_laptop_run(monkeypatch):
-    "Its stages ran on one core of about 55 GFLOP/s. `saes` is left out, because it resumed."
+    "Its stages ran on one core of about 55 GFLOP/s. `saes` resumed, and `corpus` was cached."
     took = json.loads((ROOT / "figures/laptop/tables/provenance.json").read_text())
     sizes = {"70m": 4.5e7, "160m": 1.2e8, "410m": 3.5e8, "135M": 1.35e8, "360M": 3.6e8, "1.7B": 1.7e9}
     monkeypatch.setattr(
         costs, "shape_of", lambda name, *_: costs.Shape(32, 960, next(n for k, n in sizes.items() if k in name))
     )
     monkeypatch.setattr("ncm_lib.core.store.Store.finished", lambda *_: False)
-    long = [name for name, stage in took.items() if stage["seconds"] > 200 and name != "saes"]
+    long = [name for name, stage in took.items() if stage["seconds"] > 200 and name not in ("saes", "corpus")]
     ratios = plan_table(long, open_job("laptop"), 5.5e10).seconds / [took[name]["seconds"] for name in long]
     assert len(long) >= 10 and ratios.between(0.5, 2).mean() >= 0.8
 

@@ -16,8 +16,9 @@ import pytest
 from conftest import ROOT
 
 from ncm_lib import Atlas, Detector, Sidecar
-from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings import NcmError, load_settings
 from ncm_lib.core.stats import result_table
+from ncm_lib.core.store import Store
 from ncm_lib.results.claims import apply_rule
 from ncm_lib.results.rules import RULES, Rule
 from ncm_lib.run.cli import main
@@ -36,6 +37,26 @@ def test_format_1_still_opens():
     assert risk.probability == pytest.approx(expected["risk"], abs=1e-3) and atlas.names == expected["names"]
     screened = Sidecar.load(SAVED / "sidecar.safetensors").generate("Write.", max_tokens=8)
     assert screened.risk == pytest.approx(expected["code_risk"], abs=1e-3)
+
+
+def test_format_1_survives_being_saved_again(tmp_path):
+    (old := Atlas.load(SAVED / "atlas")).save(tmp_path)
+    new = Atlas.load(tmp_path)
+    pd.testing.assert_frame_equal(new.parcels, old.parcels)
+    assert new.checks.empty and "<table" in new._repr_html_()
+    risks = [Detector.load(SAVED / "detector.safetensors").score(each, "a", "b c").probability for each in (old, new)]
+    assert risks[0] == risks[1]
+    with pytest.raises(NcmError, match="format 1"):
+        new.plot_map()
+
+
+def test_format_2_still_opens():
+    folder = SAVED.with_name("format-2")
+    atlas, expected = Atlas.load(folder / "atlas"), json.loads((folder / "expected.json").read_text())
+    found = atlas.activations(*expected["pair"]).sum(0)
+    np.testing.assert_allclose(found, expected["activations"], rtol=1e-3, atol=1e-4)
+    assert atlas.names == expected["names"] and atlas.checks.verdict.tolist() == expected["verdicts"]
+    assert len(atlas.plot_map().texts) == len(atlas.names)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +94,11 @@ def test_the_ledger_keeps_every_claim(smoke):
     assert all((ROOT / name).exists() for name in ledger.notebook)
 
 
-def test_no_laptop_table_is_outdated():
+def test_no_table_of_the_laptop_atlas_is_outdated():
+    "The tables after the atlas come from the battery's atlas, as docs/results.md says."
     published, laptop = json.loads((LAPTOP / "provenance.json").read_text()), load_settings("laptop", "dtype=float32")
-    for name, made in published.items():
+    for name in Store(STAGES).needed(["atlas", "stability", "speed", "scaling"]):
+        made = published[name]
         assert made["version"] == STAGES[name].version, name
         assert made["settings"] == laptop.model_dump(mode="json", include=set(STAGES[name].keys)), name
         assert made["inputs"] == {each: published[each]["fingerprint"] for each in STAGES[name].inputs}, name
@@ -144,7 +167,7 @@ box.value = "NEEDLE";
 box.dispatchEvent(new Event("input"));
 seen.found = document.querySelectorAll("#found button").length;
 document.querySelector("#found button").click();
-Object.assign(seen, {text: detail.textContent, link: detail.querySelector("a").href});
+Object.assign(seen, {text: detail.textContent, link: detail.querySelector("a")?.href});
 seen.elements = document.querySelectorAll("img, b").length;
 document.querySelectorAll("circle")[1].dispatchEvent(new Event("click"));
 seen.heading = detail.querySelector("h2").textContent;
@@ -152,10 +175,19 @@ document.title = JSON.stringify(seen);
 </script>"""
 
 
+def with_markup():
+    "The saved atlas of format 2, with markup in a passage."
+    atlas = Atlas.load(SAVED.with_name("format-2") / "atlas")
+    added = {"parcel": [3], "kind": "strongest", "pieces": [[MARKUP[:20], MARKUP[20:]]], "activations": [[0.0, 1.0]]}
+    return replace(atlas, passages=pd.concat([atlas.passages, pd.DataFrame(added)]))
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-@pytest.mark.parametrize("k", [6, 270])
-def test_the_explorer_in_a_browser(k, tmp_path):
-    (path := tmp_path / "page.html").write_text(grown(k).explore(tokens=False).page + VISITOR, encoding="utf-8")
+@pytest.mark.parametrize("size", [6, 270, "format 2"])
+def test_the_explorer_in_a_browser(size, tmp_path):
+    atlas = with_markup() if size == "format 2" else grown(size)
+    k, path = len(atlas.parcels), tmp_path / "page.html"
+    path.write_text(atlas.explore(tokens=False).page + VISITOR, encoding="utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
     flags += " disable-sync enable-logging=stderr dump-dom" + " no-sandbox" * (os.getuid() == 0)
     command = ["chromium", *(f"--{flag}" for flag in flags.split()), "--host-resolver-rules=MAP * ~NOTFOUND"]
@@ -165,7 +197,10 @@ def test_the_explorer_in_a_browser(k, tmp_path):
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", done.stdout)[1]))
     assert "CONSOLE" not in done.stderr and (seen["circles"], seen["found"], seen["elements"]) == (k, 1, 0)
     assert MARKUP in seen["text"] and seen["heading"].startswith("1 ")
-    assert re.fullmatch(r"https://www.neuronpedia.org/gemma-2-2b/\d+-gemmascope-res-16k/7", seen["link"])
+    if size == "format 2":
+        assert "Middling passages" in seen["text"] and "unpushed: " in seen["text"]
+    else:
+        assert re.fullmatch(r"https://www.neuronpedia.org/gemma-2-2b/\d+-gemmascope-res-16k/7", seen["link"])
 
 
 def test_a_coloured_text_stays_text():

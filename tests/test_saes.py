@@ -1,7 +1,6 @@
 "SAEs get the activations that they expect, and a misfit is noticed."
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig, StandardSAE, StandardSAEConfig, TopKSAE, TopKSAEConfig
@@ -9,11 +8,9 @@ from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_direc
 from sae_lens.saes.sae import SAEMetadata
 
 from ncm_lib.atlas import saes
-from ncm_lib.atlas.builtin_battery import builtin_pairs
 from ncm_lib.atlas.dictionaries import Dictionary, check_shapes, load_dictionaries, stored_dictionaries
 from ncm_lib.atlas.extraction import extract
-from ncm_lib.atlas.saes import _training_shards
-from ncm_lib.core.recording import Recorder
+from ncm_lib.core.recording import Recorder, encode_items
 from ncm_lib.core.settings import NcmError, load_settings
 from ncm_lib.results.speed import lens_loop, lens_model
 
@@ -58,9 +55,9 @@ def test_an_ablation_moves_the_stream_by_what_the_latents_wrote(kind):
 
 def test_reported_fit_equals_a_direct_calculation(smoke, tiny):
     dictionary = stored_dictionaries(smoke.settings, smoke.store)[1]
-    items = smoke.store.load("capabilities", smoke.settings).read("items.parquet").query("heldout")
+    items = smoke.store.load("corpus", smoke.settings).read("items.parquet").query("heldout")
     rows = []
-    for item in map(tiny.encode, items.question, items.answer):
+    for item in encode_items(tiny, items).values():
         states = tiny.network(torch.tensor([item.ids]), output_hidden_states=True).hidden_states
         rows.append(states[dictionary.layer + 1][0, item.counted])
     h = torch.cat(rows)
@@ -98,10 +95,3 @@ def test_the_papers_saes_are_in_saelens_registry(profile):
     assert settings.sae_ids and set(settings.sae_ids) <= set(
         get_pretrained_saes_directory()[settings.sae_release].saes_map
     )
-
-
-def test_the_filler_never_holds_a_users_held_out_question(tiny, tmp_path):
-    s = load_settings("smoke", {"battery": str(tmp_path / "pairs.csv"), "sae_tokens": 10**6})
-    items = pd.DataFrame(builtin_pairs("arithmetic")[:10]).assign(heldout=np.arange(10) < 5)
-    trained = [item.ids for shard in _training_shards(tiny, items, s) for item in shard.values()]
-    assert [tiny.encode(t.question, t.answer).ids in trained for t in items.itertuples()] == list(~items.heldout)

@@ -6,7 +6,7 @@
 __all__ = ['LEVELS', 'read_capabilities', 'dataset_weights', 'merge_terms', 'load_battery', 'split_items', 'run',
            'stored_capabilities', 'draw']
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #3a524d31
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #39ff1290
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..core.datasets import Pair, read_pairs, read_rows
 from ..core.embeddings import Embed
 from ..core.plots import Tables
 from ..core.settings import NcmError, Settings, check_name, project_folder
-from ..core.stats import Estimate, result_table, row
+from ..core.stats import Estimate, battery_name, result_table, row
 from ..core.store import Artefact, Store, stage
 
 # %% ../../nbs/1_atlas/10_capabilities.ipynb #5f701390
@@ -122,7 +122,7 @@ def split_items(pairs: Sequence[Pair], heldout_share: float, seed: int) -> pd.Da
     due = np.floor(np.arange(len(questions) + 1) * heldout_share + 1e-9)
     return items.assign(heldout=items.question.isin(questions[np.diff(due) > 0]))
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #747eebb1
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #a86a4766
 @stage("capabilities")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the capability table and the items."
@@ -149,7 +149,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         for (capability, task), weight in weights.stack().items()
         if weight > 0
     ]
-    out.write("tables/capabilities.parquet", result_table(rows, settings, model="any"))
+    out.write("tables/capabilities.parquet", result_table(rows, settings, model="any", dataset=battery_name(settings)))
 
 
 def stored_capabilities(settings: Settings, store: Store) -> tuple[pd.DataFrame, pd.DataFrame]:

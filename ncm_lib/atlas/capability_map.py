@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dataset_score', 'fuse', 'capability_weights', 'level_contrast', 'evidence_agreement', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #10dd1187
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #7d91091e
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,16 @@ from .granularity import stored_parcels
 from ..core.embeddings import load_embedder
 from ..core.plots import DASHED, Tables, dots, heatmap, panels
 from ..core.settings import Settings
-from ..core.stats import Estimate, mean_interval, null_band, permutation_p, result_table, row, spearman
+from ncm_lib.core.stats import (
+    Estimate,
+    battery_name,
+    mean_interval,
+    null_band,
+    permutation_p,
+    result_table,
+    row,
+    spearman,
+)
 from ..core.store import Artefact, Store, stage
 
 # %% ../../nbs/1_atlas/17_capability_map.ipynb #47465224
@@ -99,7 +108,7 @@ def evidence_agreement(a: np.ndarray, b: np.ndarray, measured: np.ndarray) -> Es
     "The mean Spearman correlation between the rows of `a` and `b`, over the `measured` parcels."
     return mean_interval([spearman(x[m], y[m]) for x, y, m in zip(a, b, measured, strict=True) if m.sum() > 2])
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #8033c374
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #5de562ba
 def _relevance(effects: Artefact, w: pd.DataFrame, alpha: float) -> np.ndarray:
     "R as capabilities x parcels; NaN for a capability none of whose datasets has results."
     datasets = effects.read("datasets.json")
@@ -145,9 +154,9 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     depth = np.bincount(parcels.labels, parcels.layers) / parcels.sizes
     hierarchy = _hierarchy_rows(weights, table.level.to_numpy(str), w.to_numpy(), depth, names, settings)
     for name, each in {"capability_map": rows, "evidence_agreement": agreement, "hierarchy": hierarchy}.items():
-        out.write(f"tables/{name}.parquet", result_table(each, settings))
+        out.write(f"tables/{name}.parquet", result_table(each, settings, dataset=battery_name(settings)))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #da6f203b
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #82a30a32
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -158,7 +167,7 @@ def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
 def _draw_hierarchy(table: pd.DataFrame) -> Figure:
     contrast = table[table.metric == "level_contrast"]
     note = (
-        "Levels are assigned, not measured. Parcel names are keywords or model-labelled. Lines: 95% intervals over "
+        "Levels are assigned, not measured. Parcel names are model-labelled. Lines: 95% intervals over "
         f"capabilities, or the middle 95% of shuffles (p = {contrast.p.iloc[0]:.3f})."
     )
     grid = _grid(table[table.metric == "weight"], "level").T
@@ -186,7 +195,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         table,
         1,
         size,
-        "Parcel names are keywords or model-labelled. 0 is the mean over kept pairs. "
+        "Parcel names are model-labelled. 0 is the mean over kept pairs. "
         "The specificity figure tests this map on held-out items.",
     )
     heatmap(ax, grid, "M(c, p), in z-scores", signed=True).set(

@@ -38,7 +38,7 @@ class TokenActivity:
         )
         return first, second
 
-# %% ../../nbs/1_atlas/15a_evidence.ipynb #54882a68
+# %% ../../nbs/1_atlas/15a_evidence.ipynb #4378f2d6
 _PRIOR_COUNT = 15
 
 
@@ -57,6 +57,7 @@ def strongest_tokens(scores: pd.DataFrame, count: int) -> pd.DataFrame:
 def top_words(tokens: pd.DataFrame, parcels: int, count: int) -> list[list[str]]:
     "Each parcel's first tokens as a reader wants them: without their spaces, and with no word twice."
     words = tokens.token.str.replace("\n", "↵").str.strip().replace("", "␣")
+    words = words.map(lambda word: word if word.isprintable() else ascii(word)[1:-1])
     distinct = tokens.assign(word=words, key=words.str.casefold()).drop_duplicates(["parcel", "key"])
     return [distinct.word[distinct.parcel == p].head(count).tolist() for p in range(parcels)]
 

@@ -51,9 +51,14 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #f67969d2
+# %% ../../nbs/1_atlas/19_explorer.ipynb #cca2137b
 def _strongest(values: pd.Series, count: int = 5) -> list[Any]:
     return list(values[values > 0].nlargest(count).items())
+
+
+def _tokens(atlas: Any, kind: str) -> list[list[str]]:
+    own = atlas.parcel_tokens[atlas.parcel_tokens.kind == kind]
+    return [own.token[own.parcel == p].head(12).str.replace("\n", "↵").tolist() for p in atlas.parcels.index]
 
 
 def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]:
@@ -61,6 +66,7 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
         [t.to_numpy() / (t.to_numpy().std() or 1) for t in (atlas.capability_weights, atlas.connectome)]
     )
     height = np.linalg.svd(profile - profile.mean(0), full_matrices=False)[0][:, 0].argsort().argsort() / len(profile)
+    drivers = _tokens(atlas, "drives")
     sites, signatures, records = _neuronpedia(atlas.info["settings"]), atlas.info.get("signatures"), []
     for p, about in atlas.parcels.iterrows():
         own, capabilities = atlas.latents[atlas.latents.parcel == p], _strongest(atlas.capability_map[p])
@@ -72,6 +78,9 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
                 "level": atlas.capabilities.level[capabilities[0][0]] if capabilities else "",
                 "layers": list(own.groupby("layer").size().items()),
                 "sentences": atlas.examples.sentence[atlas.examples.parcel == p].head(10).str[:400].tolist(),
+                "drivers": drivers[p],
+                "passages": atlas.passages[atlas.passages.parcel == p].to_dict("records"),
+                "replies": atlas.replies[atlas.replies.parcel == p].to_dict("records"),
                 "tokens": tokens[p] if tokens else [],
                 "capabilities": capabilities,
                 "writes": _strongest(atlas.connectome.loc[p].drop(p)),
@@ -91,9 +100,13 @@ class Explorer:
 
     @classmethod
     def of(cls, atlas: Any, tokens: bool = True) -> "Explorer":
-        promoted = atlas.info.get("promoted_tokens") or (promoted_tokens(atlas) if tokens else None)
+        promoted = _tokens(atlas, "promotes") if len(atlas.parcel_tokens) else atlas.info.get("promoted_tokens")
+        promoted = promoted or (promoted_tokens(atlas) if tokens else None)
         title = f"Atlas of {Path(atlas.info['settings']['model']).name}: {len(atlas.parcels)} parcels"
-        data = json.dumps({"title": title, "parcels": _records(atlas, promoted)}).replace("<", "\\u003c")
+        checks = atlas.checks[["verdict", "question", "answer"]].to_dict("records")
+        unpushed = atlas.replies[atlas.replies.parcel < 0].set_index("prompt").reply.to_dict()
+        content = {"title": title, "parcels": _records(atlas, promoted), "checks": checks, "unpushed": unpushed}
+        data = json.dumps(content).replace("<", "\\u003c")
         return cls((project_folder() / "nbs" / "data" / "explorer.html").read_text("utf-8").replace("__DATA__", data))
 
     def save(self, path: str | Path) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dataset_activation', 'parcel_vectors', 'Editor', 'item_effects', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #9c6e6dc2
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #c6d42cd7
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from .corpus import stored_items
 from .dictionaries import Dictionary, directions, stored_dictionaries
 from .granularity import stored_parcels
 from .keywords import Parcellation
@@ -28,7 +29,7 @@ from ..core.plots import COLOURS, DASHED, Tables, panels
 from ..core.recording import encode_items
 from ..core.settings import Settings
 from ..core.spans import Encoded
-from ..core.stats import mean_interval, result_table, row, spearman
+from ..core.stats import battery_name, mean_interval, result_table, row, spearman
 from ..core.store import Artefact, Store, progress, stage
 from ..core.workers import spread_for
 
@@ -151,7 +152,7 @@ def _shard(editor: Editor, job: Any) -> np.ndarray:
     _, items, about = job
     return np.array([item_effects(editor, item, about["candidates"]) for item in items])
 
-# %% ../../nbs/1_atlas/16a_interventions.ipynb #6045e939
+# %% ../../nbs/1_atlas/16a_interventions.ipynb #c912e083
 @stage("interventions")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store each dataset's activation and intervention effects."
@@ -160,8 +161,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         stored_parcels(settings, store),
         stored_activations(settings, store),
     )
-    (sentences, x), items = activations.side(heldout=False), store.load("capabilities", settings).read("items.parquet")
-    sample = items.loc[sentences.item.unique()].groupby("dataset").head(settings.intervention_items)
+    (sentences, x), items = activations.side(heldout=False), stored_items(settings, store)
+    sample = items.loc[sentences.item.unique()].query("battery").groupby("dataset").head(settings.intervention_items)
     encoded = {i: item.cut(settings.scored_tokens) for i, item in encode_items(editor.model, sample).items()}
     datasets, jobs, rows, reliability = sorted(sample.dataset.unique()), [], [], []
     for number, dataset in enumerate(datasets):
@@ -194,8 +195,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         *_check_rows(_check(editor, list(encoded.values()))),
     ]
     out.write("datasets.json", datasets)
-    out.write("tables/interventions.parquet", result_table(rows, settings))
-    out.write("tables/intervention_check.parquet", result_table(checks, settings))
+    out.write("tables/interventions.parquet", result_table(rows, settings, dataset=battery_name(settings)))
+    out.write("tables/intervention_check.parquet", result_table(checks, settings, dataset=battery_name(settings)))
 
 # %% ../../nbs/1_atlas/16a_interventions.ipynb #041f86b8
 def draw(tables: Tables) -> dict[str, Figure]:

@@ -254,7 +254,7 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #e8c143c4
+# %% ../../nbs/1_atlas/13_parcels.ipynb #68e0910e
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
@@ -301,5 +301,5 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    "The parcel map is drawn in `18_atlas`, once the parcels have names."
+    "The map is drawn in `16c_networks`, once the parcels have names."
     return {}

@@ -29,16 +29,20 @@ from ..core.settings import Settings
 from ..core.stats import Estimate, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 
-# %% ../../nbs/1_atlas/15b_pushes.ipynb #1de9444d
+# %% ../../nbs/1_atlas/15b_pushes.ipynb #949fe016
 def push_vectors(settings: Settings, store: Store, device: str) -> tuple[list[int], Tensor]:
     "The layers, and what to add at each of them, as parcels x layers x width."
     dictionaries = stored_dictionaries(settings, store, device)
     means = stored_activations(settings, store).side(heldout=False)[1].mean(0)
-    directions = parcel_vectors(dictionaries, stored_parcels(settings, store), means)
+    parcels, layers = stored_parcels(settings, store), [d.layer for d in dictionaries]
+    directions = torch.nn.functional.normalize(parcel_vectors(dictionaries, parcels, means), dim=-1)
+
+    counts = pd.crosstab(parcels.labels, parcels.layers).reindex(columns=layers, fill_value=0).to_numpy()
+    occupied = counts >= counts.max(1, keepdims=True) / 4
+    pushed = occupied & (occupied[:, ::-1].cumsum(1)[:, ::-1] <= settings.push_layers)
     quality = store.load("saes", settings).tables["sae_quality"]
-    norms = torch.tensor(quality.value[quality.metric == "stream_norm"].to_numpy()).to(directions)
-    unit = torch.nn.functional.normalize(directions, dim=-1)
-    return [d.layer for d in dictionaries], settings.push_strength * norms[:, None] * unit
+    lengths = settings.push_strength * pushed * quality.value[quality.metric == "stream_norm"].to_numpy()
+    return layers, torch.tensor(lengths[..., None]).to(directions) * directions
 
 # %% ../../nbs/1_atlas/15b_pushes.ipynb #ab176257
 _OPENINGS = [
@@ -83,8 +87,8 @@ def promoted_tokens(gains: Tensor, corpus: pd.DataFrame, count: int = 30) -> pd.
     common = counts[counts["count"] >= _LEAST_COUNT]
     return strongest_tokens(pd.DataFrame(gains.numpy()[:, common.id].T).groupby(common.word.to_numpy()).max(), count)
 
-# %% ../../nbs/1_atlas/15b_pushes.ipynb #2cd6824d
-PUSH_PROMPTS = ["Tell me about something that you find interesting.", "Write a few sentences about anything."]
+# %% ../../nbs/1_atlas/15b_pushes.ipynb #3437ee9b
+PUSH_PROMPTS = ["Pick any topic and tell me about it.", "Describe something."]
 
 
 @torch.no_grad()

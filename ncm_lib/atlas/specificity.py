@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ablator', 'matched_parcels', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #ba9a44d6
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #f1f5ba47
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ from ..core.models import model_for
 from ..core.plots import DASHED, Tables, dots, panels
 from ..core.recording import encode_items
 from ..core.settings import Settings
-from ..core.stats import mean_interval, proportion, result_table, row, verdict
+from ..core.stats import battery_name, mean_interval, proportion, result_table, row, verdict
 from ..core.store import Artefact, Store, progress, stage
 
 # %% ../../nbs/1_atlas/17a_specificity.ipynb #2a8b7e1b
@@ -114,7 +114,7 @@ def _rows(trials: pd.DataFrame, names: pd.Index) -> list[dict[str, Any]]:
         ]
     return rows
 
-# %% ../../nbs/1_atlas/17a_specificity.ipynb #bdacd6d3
+# %% ../../nbs/1_atlas/17a_specificity.ipynb #7f04182e
 @stage("specificity")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate each capability's top parcels on held-out items."
@@ -149,7 +149,10 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             )
             out.write(name, (scores[0] - scores[1:]).tolist())
         trials.loc[planned.index, "damage"] = out.read(name)
-    out.write("tables/capability_specificity.parquet", result_table(_rows(trials, table.index), settings))
+    out.write(
+        "tables/capability_specificity.parquet",
+        result_table(_rows(trials, table.index), settings, dataset=battery_name(settings)),
+    )
 
 # %% ../../nbs/1_atlas/17a_specificity.ipynb #2b005cc0
 def draw(tables: Tables) -> dict[str, Figure]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['panels', 'dots', 'curve', 'heatmap', 'clip']
 
-# %% ../../nbs/0_core/06_plots.ipynb #48530696
+# %% ../../nbs/0_core/06_plots.ipynb #e9a94533
 import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +19,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
+from .fonts import drawable_table, font_families
 from .store import Artefact, atomic
 
 # %% ../../nbs/0_core/06_plots.ipynb #b626f4cc
@@ -89,7 +90,7 @@ def clip(text: Any, width: int = 38) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
-# %% ../../nbs/0_core/06_plots.ipynb #c1c8dc03
+# %% ../../nbs/0_core/06_plots.ipynb #d2ff5808
 def _inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
@@ -101,8 +102,8 @@ def save_results(result: Artefact, draw: Draw, folder: Path) -> list[Path]:
         files.append(folder / "tables" / f"{name}.csv")
         with atomic(files[-1]) as temporary:
             table.map(_inert).to_csv(temporary, index=False, float_format="%.6g")
-    with mpl.rc_context(STYLE):
-        for name, figure in draw(tables).items():
+    with mpl.rc_context(STYLE | {"font.family": font_families()}):
+        for name, figure in draw({name: drawable_table(table) for name, table in tables.items()}).items():
             for suffix, metadata in [("png", {"Software": None}), ("pdf", {"CreationDate": None})]:
                 files.append(folder / f"{name}.{suffix}")
                 with atomic(files[-1]) as temporary:

@@ -279,7 +279,7 @@ class _ScaleSettings(_SelfSettings, frozen=True):
     influence_tokens: PositiveInt
     scaling_shape: tuple[Annotated[int, Field(ge=5000)], PositiveInt, PositiveInt, Several]
 
-# %% ../../nbs/0_core/00_settings.ipynb #54a64441
+# %% ../../nbs/0_core/00_settings.ipynb #2e2cf6c1
 class Settings(_ScaleSettings, frozen=True):
     "One run's settings. Build it with `load_settings`."
 
@@ -302,6 +302,7 @@ class Settings(_ScaleSettings, frozen=True):
     stability_iterations: Annotated[tuple[PositiveInt, ...], Field(min_length=1)]
     permutations: Several
     push_strength: PositiveFloat = 0.25
+    push_layers: PositiveInt = 2
     push_tokens: PositiveInt = 20
     max_push_loss: PositiveFloat = 3.5
     min_name_score: Share = 0.25
@@ -339,6 +340,7 @@ class Settings(_ScaleSettings, frozen=True):
     speed_items: Several
     speed_layers: PositiveInt
     speed_latents: Several
+    speed_samples: Annotated[int, Field(ge=2000)] = 100000
     speed_repeats: PositiveInt
     speed_planted: tuple[Several, Several, Several]
 

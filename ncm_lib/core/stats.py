@@ -88,8 +88,20 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../nbs/0_core/05_stats.ipynb #29cd1fcb
+# %% ../../nbs/0_core/05_stats.ipynb #b58c0020
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
+
+
+def battery_name(settings: Settings) -> str:
+    return _BATTERIES.get(settings.battery, Path(settings.battery).name)
+
+
+def data_name(settings: Settings) -> str:
+    "What a run's atlas is made from, in a few words."
+    if settings.corpus == "none" or not (settings.battery in _BATTERIES or settings.map_corpus):
+        return battery_name(settings)
+    corpus = "self-written corpus" if settings.corpus == "written" else "public corpus"
+    return corpus if settings.battery in _BATTERIES else f"{corpus} and {battery_name(settings)}"
 
 
 def row(method: str, metric: str, estimate: Estimate | float, /, **extra: Any) -> dict[str, Any]:
@@ -109,7 +121,7 @@ def result_table(
     "Rows as a long table that names its model and data. It has the further `columns` even if no row does."
     origin = {
         "model": short_name(model or settings.model),
-        "dataset": dataset or _BATTERIES.get(settings.battery, Path(settings.battery).name),
+        "dataset": dataset or data_name(settings),
     }
     table = pd.DataFrame([origin | dict(each) for each in rows])
     names = [*origin, "method", "metric", *Estimate._fields, *columns.split(), *table.columns]

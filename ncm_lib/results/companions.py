@@ -5,30 +5,33 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'run', 'draw']
 
-# %% ../../nbs/5_results/50b_companions.ipynb #ec6f1ba9
+# %% ../../nbs/5_results/50b_companions.ipynb #a3a6ab32
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ..atlas.corpus import stored_items
 from ..atlas.keywords import Corpus, Parcellation
 from ..atlas.sae_training import choose_layers
+from ..atlas.stability import parcels_of
 from ..core.models import model_for
 from ..core.plots import Tables
 from ..core.recording import encode_items, recorder_for
 from ..core.settings import Settings
 from ..core.stats import Estimate, result_table, row, short_name
 from ..core.store import Artefact, Store, progress, stage
-from .small_atlas import SmallAtlas, parcels_of, random_like, small_atlas
+from .small_atlas import SmallAtlas, random_like, small_atlas
 
-# %% ../../nbs/5_results/50b_companions.ipynb #11fe5f7f
+# %% ../../nbs/5_results/50b_companions.ipynb #7ae54e84
 VARIANTS = {"reference": (0, "topk"), "new SAE seed": (1000, "topk"), "another SAE architecture": (0, "batchtopk")}
 
 
 def _keep(out: Artefact, name: str, atlas: SmallAtlas, parcels: Parcellation, items: pd.DataFrame, s: Settings) -> None:
     corpus, x = Corpus(atlas.training.sentences.join(items[["question", "dataset"]], on="item"), s), atlas.heldout.x
     out.write(
-        f"{name}/scores.safetensors", {"parcels": parcels.scores(x), "random": random_like(parcels, s.seed).scores(x)}
+        f"{name}/scores.safetensors",
+        {"parcels": parcels.activations(x), "random": random_like(parcels, s.seed).activations(x)},
     )
     out.write(f"{name}/sentences.parquet", atlas.heldout.sentences)
     keywords = [corpus.evidence(scores).keywords for scores in parcels.scores(atlas.training.x).T]
@@ -36,7 +39,7 @@ def _keep(out: Artefact, name: str, atlas: SmallAtlas, parcels: Parcellation, it
 
 
 def _build(number: int, name: str, variants: list[str], s: Settings, store: Store, out: Artefact) -> None:
-    items = store.load("capabilities", s).read("items.parquet")
+    items = stored_items(s, store).drop(columns="written", errors="ignore")  # another model has other tokens
     size = items.question.str.len() + items.answer.str.len()
     items, model = items[size <= size.quantile(s.compared_share)], model_for(s, name)
     sizes = {"sae_latents": s.small_latents, "sae_active": s.small_active, "layer_count": s.small_layers, "layers": ()}

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/5_results/51a_explorer_page.ipynb #83ed8af4
+# %% ../../nbs/5_results/51a_explorer_page.ipynb #b40f60f6
 from matplotlib.figure import Figure
 
 from ..atlas.atlas import stored_atlas
-from ..atlas.explorer import promoted_tokens
+from ..atlas.evidence import top_words
 from ..core.plots import Tables
 from ..core.settings import Settings
 from ..core.stats import Estimate, result_table, row
 from ..core.store import Artefact, Store, stage
 
-# %% ../../nbs/5_results/51a_explorer_page.ipynb #f5cacf21
+# %% ../../nbs/5_results/51a_explorer_page.ipynb #5be98c7f
 @stage("explorer")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store what the page shows beyond the atlas itself."
@@ -23,16 +23,17 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         stored_atlas(settings, store),
         store.load("contrasts", settings).tables["contrasts"],
     )
-    signatures, tokens = {name: list[str]() for name in atlas.names}, promoted_tokens(atlas)
+    signatures = {name: list[str]() for name in atlas.names}
+    promoted = top_words(atlas.parcel_tokens.query("kind == 'promotes'"), len(atlas.parcels), 10)
     for t in contrasts[(contrasts.level == "parcel") & (contrasts.metric == "delta")].itertuples():
         if t.q <= settings.fdr:
             side = "less" if t.value > 0 else "more"
             signatures[t.unit].append(
                 f"{t.pathology} ({t.dataset}): {side} active in pathological replies, q = {t.q:.1g}"
             )
-    out.write("extras.json", {"promoted_tokens": tokens, "signatures": list(signatures.values())})
+    out.write("extras.json", {"signatures": list(signatures.values())})
     counts = [Estimate(len(each), n=contrasts.dataset.nunique()) for each in signatures.values()]
-    rows = [row("parcels", "signatures", n, parcel=p, promoted=repr(tokens[p])) for p, n in enumerate(counts)]
+    rows = [row("parcels", "signatures", n, parcel=p, promoted=repr(promoted[p])) for p, n in enumerate(counts)]
     out.write("tables/explorer.parquet", result_table(rows, settings))
 
 

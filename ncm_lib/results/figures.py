@@ -14,7 +14,7 @@ from ..core.plots import Tables, clip, heatmap, panels
 from ..core.settings import Settings
 from ..core.store import Artefact, Store, stage
 
-# %% ../../nbs/5_results/51_figures.ipynb #87669149
+# %% ../../nbs/5_results/51_figures.ipynb #4b7d2d2b
 _MAPS = {
     "atlas": "metric == 'layer_share'",
     "connectome": "metric == 'connection'",
@@ -23,12 +23,12 @@ _MAPS = {
 _TESTS = {
     "granularity": Panel("metric == 'joint_score'", "How many parcels?", "joint score C(k)", along="k"),
     "stability": Panel(
-        "metric == 'ari' and comparison in ['seeds', 'halves']",
+        "metric == 'agreement' and n > 0",
         "Do they come back?",
-        "adjusted Rand index",
+        "agreement (median r)",
         series="comparison",
     ),
-    "descriptions": Panel("metric == 'mean_auroc'", "Do descriptions fit?", "held-out AUROC", line=0.5),
+    "descriptions": Panel("metric == 'mean_name_score'", "Do the names fit?", "correlation on test tokens"),
     "connectome": Panel(
         "metric in ['self_connection', 'edge_strength']",
         "Is the connectome more than chance?",
@@ -52,11 +52,11 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         table = pd.concat(rows, ignore_index=True)
         out.write(f"tables/{figure}.parquet", table[[*table.columns[:8], *table.iloc[:, 8:].dropna(axis=1, how="all")]])
 
-# %% ../../nbs/5_results/51_figures.ipynb #851e6512
+# %% ../../nbs/5_results/51_figures.ipynb #b8a4fec5
 def _maps(table: pd.DataFrame) -> Figure:
     layers, edges, scores = (table.query(query) for query in _MAPS.values())
     names = [f"{p:.0f} {clip(name, 30)}" for p, name in layers.groupby("parcel").name.first().items()]
-    note = "Parcel names are keywords or model-labelled. Grey: no pair of latents, or not a candidate."
+    note = "Parcel names are model-labelled. Grey: no pair of latents, or not a candidate."
     figure, axes = panels(table, 3, (14, 2.6 + 0.13 * min(len(names), 70)), note, width_ratios=[0.5, 1.3, 1.7])
     grid = layers.astype({"layer": int}).pivot(index="parcel", columns="layer", values="value").set_axis(names)
     heatmap(axes[0], grid, "share of the parcel's latents").set(title="a  Layers", ylabel="")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['INFLUENCE_PANEL', 'influence', 'run', 'draw']
 
-# %% ../../nbs/5_results/50e_influence.ipynb #a33191e4
+# %% ../../nbs/5_results/50e_influence.ipynb #155bc32f
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -25,7 +25,16 @@ from ..core.plots import Tables
 from ..core.recording import encode_items
 from ..core.settings import Settings
 from ..core.spans import Encoded
-from ..core.stats import mean_interval, null_band, permutation_p, result_table, row, spearman, verdict
+from ncm_lib.core.stats import (
+    battery_name,
+    mean_interval,
+    null_band,
+    permutation_p,
+    result_table,
+    row,
+    spearman,
+    verdict,
+)
 from ..core.store import Artefact, Store, progress, stage
 from ..core.verdicts import Row
 
@@ -79,7 +88,7 @@ def _rows(measured: np.ndarray, predictors: dict[str, np.ndarray], reachable: np
         verdict=verdict(lead),
     )
 
-# %% ../../nbs/5_results/50e_influence.ipynb #68d92418
+# %% ../../nbs/5_results/50e_influence.ipynb #fede7dc2
 @stage("influence")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate every parcel on held-out answers."
@@ -105,7 +114,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         "co-activation": z.T @ z,
     }
     out.write(
-        "tables/influence.parquet", result_table(_rows(measured, predictors, reachable, s), s).assign(study="influence")
+        "tables/influence.parquet",
+        result_table(_rows(measured, predictors, reachable, s), s, dataset=battery_name(s)).assign(study="influence"),
     )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'MATCHING_PANELS', 'View', 'correlations', 'matched_rows', 'run', 'draw']
 
-# %% ../../nbs/5_results/50c_matching.ipynb #0448b473
+# %% ../../nbs/5_results/50c_matching.ipynb #334fc183
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax
-from sklearn.preprocessing import scale
 
+from ..atlas.agreement import half_correlations, median_agreement
 from ..atlas.granularity import parse_rating, stored_parcels
+from ..atlas.keywords import stored_corpus
 from ..atlas.latent_space import stored_activations
 from ..core.annotator import annotator_for
 from ..core.embeddings import load_embedder
@@ -32,7 +33,7 @@ from ..core.trees import Tree
 from ..core.verdicts import Row, claim, decide, weighted_mean
 from .small_atlas import random_like
 
-# %% ../../nbs/5_results/50c_matching.ipynb #1fbfa4da
+# %% ../../nbs/5_results/50c_matching.ipynb #c1aab233
 class View(NamedTuple):
     "An atlas, as its scores on held-out sentences."
 
@@ -48,11 +49,8 @@ def correlations(a: View, b: View, which: str = "parcels") -> tuple[np.ndarray, 
         each.sentences[["item", "sentence"]].reset_index().drop_duplicates(["item", "sentence"]) for each in (a, b)
     ]
     shared = sides[0].merge(sides[1], on=["item", "sentence"])
-    halves = [shared[pd.factorize(shared["item"])[0] % 2 == half] for half in (0, 1)]
-    first, second = (
-        scale(getattr(a, which)[t.index_x]).T @ scale(getattr(b, which)[t.index_y]) / len(t) for t in halves
-    )
-    return first, second
+    rows_a, rows_b = getattr(a, which)[shared.index_x], getattr(b, which)[shared.index_y]
+    return half_correlations(rows_a, rows_b, shared["item"])
 
 
 def matched_rows(method: str, similarity: np.ndarray, truth: np.ndarray, s: Settings, **about: str) -> list[Row]:
@@ -67,7 +65,7 @@ def matched_rows(method: str, similarity: np.ndarray, truth: np.ndarray, s: Sett
         row(f"{method}, permuted", "matched_r", null_band(null), **about),
     ]
 
-# %% ../../nbs/5_results/50c_matching.ipynb #1661dbaf
+# %% ../../nbs/5_results/50c_matching.ipynb #3d14dfe8
 def _activation_rows(a: View, b: View, s: Settings, **about: str) -> Iterator[Row]:
     choosing, testing = correlations(a, b)
     yield from matched_rows("by activation", choosing, testing, s, **about)
@@ -75,6 +73,7 @@ def _activation_rows(a: View, b: View, s: Settings, **about: str) -> Iterator[Ro
     for seed, which in enumerate(("parcels", "random")):
         choosing, testing = correlations(a, b, which)
         r = testing[linear_sum_assignment(choosing, maximize=True)]
+        yield row("parcels" if which == "parcels" else "random parcels", "agreement", median_agreement(r), **about)
         means.append(weighted_mean(r, group_weights(range(len(r)), s.seed + seed, s.bootstrap_draws)))
     yield row("random parcels", "matched_r", mean_interval(r), **about)
     yield claim(
@@ -118,7 +117,7 @@ def _description_rows(a: View, b: View, judge: Judge, s: Settings, **about: str)
             "by H", "pair_H", h[i, k], parcel=i, ours=a.keywords[i], theirs=b.keywords[k], r=testing[i, k], **about
         )
 
-# %% ../../nbs/5_results/50c_matching.ipynb #40b3b69f
+# %% ../../nbs/5_results/50c_matching.ipynb #28f325f8
 def _rows(s: Settings, store: Store) -> Iterator[Row]:
     source, parcels = store.load("companions", s), stored_parcels(s, store)
 
@@ -129,10 +128,10 @@ def _rows(s: Settings, store: Store) -> Iterator[Row]:
         )
 
     sentences, x = stored_activations(s, store).side(heldout=True)
-    words = [
-        ", ".join(each.split(", ")[:6]) for each in store.load("descriptions", s).read("descriptions.parquet").keywords
-    ]
-    main, judge = View(sentences, parcels.scores(x), random_like(parcels, s.seed).scores(x), words), _judge(s, store)
+    corpus, training = stored_corpus(s, store)
+    words = [", ".join(corpus.evidence(scores).keywords[:6]) for scores in parcels.scores(training).T]
+    main = View(sentences, parcels.activations(x), random_like(parcels, s.seed).activations(x), words)
+    judge = _judge(s, store)
     for number, name in enumerate(s.compared_models):
         other, about = view(f"{number}/reference"), {"study": "models", "against": short_name(name)}
         yield from (*_activation_rows(main, other, s, **about), *_description_rows(main, other, judge, s, **about))
@@ -157,9 +156,9 @@ MATCHING_PANELS = [
     ),
     Panel("metric == 'H'", "The paper's H (model-labelled)", "0.4 E + 0.6 J", "against", "method"),
     Panel(
-        "study == 'basis' and metric == 'matched_r'",
+        "study == 'basis' and metric == 'agreement'",
         "Across bases",
-        "held-out r of matched parcels",
+        "agreement (median held-out r)",
         "against",
         "method",
     ),

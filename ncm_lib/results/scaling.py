@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_planted', 'run', 'draw']
 
-# %% ../../nbs/5_results/54_scaling.ipynb #dcbd60a0
+# %% ../../nbs/5_results/54_scaling.ipynb #f2658843
 import subprocess
 import sys
 import tempfile
@@ -23,11 +23,11 @@ from sklearn.metrics import adjusted_rand_score
 
 from ..atlas.connectome import structural_connectome
 from ..atlas.latent_space import Activations, decompose, select_latents
-from ..atlas.parcels import cluster_latents
+from ..atlas.parcels import cluster_latents, consensus_parcels
 from ..core.devices import accelerator
 from ..core.panels import Panel, page
 from ..core.plots import Tables
-from ..core.settings import NcmError, Settings
+from ..core.settings import PAPER_FILTERS, NcmError, Settings
 from ..core.stats import result_table, row
 from ..core.store import Artefact, Store, progress, stage
 from ..core.verdicts import Row
@@ -49,7 +49,7 @@ def write_planted(out: Artefact, sentences: int, layers: int, width: int, k: int
         out.write(f"shards/{number:06}.parquet", pd.DataFrame({"heldout": np.zeros(size, bool)}))
     out.write("columns.safetensors", {"layers": np.arange(layers).repeat(width), "truth": truth})
 
-# %% ../../nbs/5_results/54_scaling.ipynb #ca8793cc
+# %% ../../nbs/5_results/54_scaling.ipynb #a36e5ac2
 def _job(folder: str) -> None:
     work, seconds, clock = Artefact(Path(folder)), {}, [time.perf_counter()]
 
@@ -62,14 +62,20 @@ def _job(folder: str) -> None:
     finished("load")
     chosen, density = select_latents(x, s), x.nnz / x.shape[0] / x.shape[1]
     finished("filter")
-    z = decompose(chosen.x, s.svd_variance, 1000, s.seed, device=device).embedding(s.svd_variance)
+    paper = s.filters == "paper"
+    spectrum = decompose(chosen.x, s.svd_variance, 1000, s.seed, device=device) if paper else chosen.spectrum(s)
+    z, layers = spectrum.embedding(s.svd_variance), columns["layers"][chosen.columns]
     finished("SVD")
-    layers, sweep = columns["layers"][chosen.columns], sorted({k, *range(10, k + 31, 10)})
-    labels = {each: cluster_latents(z, layers, each, device=device).labels for each in sweep}[k]
+    if paper:
+        sweep = sorted({k, *range(10, k + 31, 10)})
+        labels = {each: cluster_latents(z, layers, each, device=device).labels for each in sweep}[k]
+    else:
+        labels = consensus_parcels(z, layers, k, runs=2, iterations=10, device=device).labels
     finished("sweep")
-    decoders, encoders = np.random.default_rng(s.seed).standard_normal((2, len(z), 2304), np.float32)
-    structural_connectome(decoders, encoders, layers, labels, k)
-    finished("connectome")
+    if paper:
+        decoders, encoders = np.random.default_rng(s.seed).standard_normal((2, len(z), 2304), np.float32)
+        structural_connectome(decoders, encoders, layers, labels, k)
+        finished("connectome")
     facts = {"firing_rate": density, "latents_selected": len(z), "svd_rank": z.shape[1]}
     work.write(
         "found.json",
@@ -93,22 +99,25 @@ def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
     yield from (row(step, "seconds", value) for step, value in (seconds | {"all": sum(seconds.values())}).items())
     yield from (row("all", name, value) for name, value in (facts | {"peak_gigabytes": peak / 1e9}).items())
 
-# %% ../../nbs/5_results/54_scaling.ipynb #c58200f3
+# %% ../../nbs/5_results/54_scaling.ipynb #5b77718d
 @stage("scaling")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
-    "Time the job at a tenth of the sentences, and at all of them."
+    "Time the job with the paper's filters at two sizes, and with every latent at the smaller."
     full, layers, width, k = settings.scaling_shape
-    for sentences in (n for n in (full // 10, full) if not out.has(f"{n}.json")):
-        out.write(f"{sentences}.json", [each | {"sentences": sentences} for each in _measure(sentences, settings, out)])
-    dataset, rows = (
-        f"simulated: {layers * width:,} latents, {k} planted parcels",
-        out.read(f"{full // 10}.json") + out.read(f"{full}.json"),
-    )
+    paper, every = PAPER_FILTERS | {"filters": "paper"}, {"filters": "all", "min_firing_rate": 0}
+    every |= {"row_quantile": 0, "selectivity_quantile": 0, "svd_max_rank": min(settings.svd_max_rank, 128)}
+    rows = []
+    for sentences, changes in [(full // 10, paper), (full, paper), (full // 10, every)]:
+        about = {"sentences": sentences, "filters": changes["filters"]}
+        if not out.has(name := f"{sentences}-{changes['filters']}.json"):
+            out.write(name, [each | about for each in _measure(sentences, settings.model_copy(update=changes), out)])
+        rows += out.read(name)
+    dataset = f"simulated: {layers * width:,} latents, {k} planted parcels"
     out.write("tables/scaling.parquet", result_table(rows, settings, "no model", dataset=dataset))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    table = tables["scaling"].assign(size=lambda t: t.sentences.map("{:,} sentences".format))
+    table = tables["scaling"].assign(size=lambda t: t.sentences.map("{:,} sentences, ".format) + t.filters)
     wanted = [
         Panel("metric == 'seconds'", "Time", "seconds", series="size"),
         Panel("metric == 'peak_gigabytes'", "Peak memory", "GB", "size"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #fda2ccfe
+# %% ../../nbs/5_results/53_speed.ipynb #e850b646
 import copy
 import functools
 import json
@@ -31,16 +31,18 @@ from ..atlas.atlas import Atlas
 from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import extract, write_shards
 from ..atlas.parcels import cluster_latents, planted_latents
+from ..atlas.sae_training import standardised
 from ..core.hooks import length_batches
 from ..core.models import LanguageModel, load_model, weight_sample
 from ..core.plots import Tables, dots, panels
 from ..core.recording import Recorder, encode_items
 from ..core.settings import Settings
 from ..core.spans import Encoded
-from ..core.stats import Estimate, mean_interval, result_table, row
+from ..core.stats import Estimate, battery_name, mean_interval, result_table, row
 from ..core.store import Artefact, Store, progress, stage
 from ..pathology.monitor import Detector, atlas_hash
 from ..pathology.parcel_probe import ParcelProbe
+from .sae_race import OURS, OURS_HALVED, Course, contenders, quality
 from ..self_knowledge.sidecar import Sidecar, write_code
 
 # %% ../../nbs/5_results/53_speed.ipynb #b79a3e54
@@ -126,6 +128,45 @@ def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     for ours in ("extraction", "extraction_unshared"):
         rows.append(row(ours, "time_over_bare_forward", _ratio(seconds[ours] / seconds.bare)))
         rows.append(row(ours, "speedup_over_saelens_loop", _ratio(seconds.loop / seconds[ours])))
+    return rows
+
+# %% ../../nbs/5_results/53_speed.ipynb #9bdb710e
+def _course(items: pd.DataFrame, s: Settings) -> tuple[Course, torch.Tensor]:
+    "The training problem, and held-out tokens."
+    model = load_model(s.speed_model, device=s.device, max_tokens=s.max_tokens)
+    record = Recorder(model, [layer := len(model.blocks) * 2 // 5], s.batch_tokens)
+
+    def tokens(heldout: bool, count: float) -> torch.Tensor:
+        encoded = encode_items(model, items[items.heldout == heldout])
+        sizes = np.cumsum([len(item.ids) - item.content for item in encoded.values()])
+        chosen = dict(list(encoded.items())[: 1 + int((sizes < count).sum())])
+        return torch.cat([batch.streams[layer][batch.ordinary].cpu() for batch in record(chosen)])
+
+    training, mean, scale = standardised(tokens(False, s.speed_samples / 2), s.sae_outlier_norm)
+    heldout = (tokens(True, s.speed_samples / 8) - mean) * scale
+    sizes = s.speed_latents, s.sae_active, s.speed_samples, min(s.sae_batch, len(training))
+    return Course(training, *sizes, s.sae_learning_rate, str(model.device)), heldout.to(model.device)
+
+
+def _training_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
+    course, heldout = _course(items, s)
+    for train in filter(None, contenders(replace(course, samples=2 * max(256, course.batch_size))).values()):
+        train()  # warm up
+    everyone = contenders(course)
+    seconds, trained = _race({name: train for name, train in everyone.items() if train}, s.speed_repeats)
+    explained, rows = {}, []
+    for name in trained:
+        explained[name], dead = quality(trained[name], heldout)
+        rows.append(row(name, "sae_seconds", mean_interval(seconds[name])))
+        rows.append(row(name, "sae_variance_explained", Estimate(explained[name], n=len(heldout))))
+        rows.append(row(name, "sae_dead_share", Estimate(dead, n=course.latents)))
+    for name in (name for name in everyone if name != OURS):
+        ours, peer, metric = (name, OURS, "bfloat16_speedup") if name == OURS_HALVED else (OURS, name, "sae_speedup")
+        if name not in trained:
+            rows.append(row(name, metric, Estimate(np.nan, n=0)))
+            continue
+        rows.append(row(name, metric, _ratio(seconds[peer] / seconds[ours])))
+        rows.append(row(name, "sae_variance_gap", Estimate(explained[ours] - explained[peer], n=len(heldout))))
     return rows
 
 # %% ../../nbs/5_results/53_speed.ipynb #a0899de7
@@ -238,7 +279,7 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #b10fe3a6
+# %% ../../nbs/5_results/53_speed.ipynb #39e8bee3
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -248,23 +289,40 @@ _TARGETS = {
     "time_over_plain_code": "<= 1.03",
     "time_at_ten_times": "<= 11",
     "memory_at_ten_times": "<= 1.2",
+    "sae_speedup": ">= 1",
+    "sae_variance_gap": ">= -0.005",
 }
+_SPECIAL_TARGETS = {("SAELens, as it comes", "sae_speedup"): ">= 6", (OURS, "sae_dead_share"): "<= 0.1"}
+
+
+def _judged(found: dict[str, Any]) -> dict[str, Any]:
+    "A row, with its target and whether it meets it."
+    usual = _TARGETS.get(found["metric"], "") if found["method"] != "extraction_unshared" else ""
+    target = _SPECIAL_TARGETS.get((found["method"], found["metric"]), usual)
+    if not target or np.isnan(found["value"]):
+        return found | {"target": target, "met": ""}
+    limit = float(target[3:])
+    return found | {"target": target, "met": str(found["value"] <= limit if "<" in target else found["value"] >= limit)}
 
 
 @stage("speed")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
-    "Time extraction and clustering against their baselines."
-    items = store.load("capabilities", settings).read("items.parquet").head(settings.speed_items)
-    rows = _extraction_rows(items, settings) + _monitor_rows(items, settings) + _sidecar_rows(settings)
-    rows += _scaling_rows(items, settings) + _clustering_rows(settings)
-    for each in rows:
-        each["target"] = target = _TARGETS.get(each["metric"], "") if each["method"] != "extraction_unshared" else ""
-        each["met"] = (
-            str(each["value"] <= float(target[3:]) if "<" in target else each["value"] >= float(target[3:]))
-            if target
-            else ""
-        )
-    out.write("tables/speed.parquet", result_table(rows, settings, settings.speed_model))
+    "Time extraction, training and clustering against their baselines."
+    s, battery = settings, store.load("capabilities", settings).read("items.parquet")
+    items = battery.head(s.speed_items)
+    parts = {
+        "extraction": lambda: _extraction_rows(items, s),
+        "training": lambda: _training_rows(battery, s),
+        "monitor": lambda: _monitor_rows(items, s),
+        "sidecar": lambda: _sidecar_rows(s),
+        "scaling": lambda: _scaling_rows(items, s),
+        "clustering": lambda: _clustering_rows(s),
+    }
+    for name, measure in parts.items():
+        if not out.has(f"{name}.parquet"):
+            table = result_table(map(_judged, measure()), s, s.speed_model, dataset=battery_name(s))
+            out.write(f"{name}.parquet", table)
+    out.write("tables/speed.parquet", pd.concat([out.read(f"{name}.parquet") for name in parts], ignore_index=True))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
@@ -273,7 +331,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     figure, axes = panels(
         table,
         2,
-        (10, 2.9),
+        (10, 3.6),
         f"Clustering is {table.dataset.iloc[-1]}. Lines: 95% intervals over {table.n.iloc[1]} or more repeats. "
         "Black marks: targets.",
     )
@@ -282,7 +340,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         [("speedup", "Times faster (higher is better)"), ("^time|^memory", "Cost ratios (lower is better)")],
         strict=True,
     ):
-        rows = table[table.metric.str.contains(pattern)].reset_index()
+        rows = table[table.metric.str.contains(pattern) & (table.n > 0)].reset_index()
         dots(ax, rows.assign(label=rows.index), "label").set(title=title, xlim=(0, None))
         ax.set_yticks(rows.index, (rows.method + ":\n" + rows.metric).str.replace("_", " "), size=7)
         ax.plot(pd.to_numeric(rows.target.str[3:]), rows.index, "|", color="black", markersize=12)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #c298d79a
+# %% ../../nbs/6_run/62_cli.ipynb #5e5c9856
 import argparse
 import importlib
 import io
@@ -21,12 +21,12 @@ from ..core.datasets import read_pairs, read_rows
 from ..core.settings import NcmError, load_settings, parse_overrides, shipped_folder
 from ..core.store import Store, locked
 from ..core.workers import connect
-from .chain import check_run, run_drivers, run_notebooks
+from .chain import check_run, run_drivers, run_notebooks, select, trust
 from .job import Job, open_job
 from .report import redraw, write_report
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #bc2c7014
+# %% ../../nbs/6_run/62_cli.ipynb #c0dd8769
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
     job = open_job(args.profile, overrides, args.out)
@@ -37,6 +37,8 @@ def _run(args: argparse.Namespace) -> None:
         for problem in importlib.import_module("ncm_lib.run.plan").missing_endpoint(job.settings):
             print(f"Warning: a later stage may need this. {problem}", file=sys.stderr)
     run_notebooks(args.stages, job, overrides)
+    if "atlas" in select(args.stages, job):
+        print(f"The atlas's map: {job.figures / 'map.png'}\n{trust(job)}")
     print(f"Figures and tables: {job.figures}\nExecuted notebooks: {job.runs}\nReport: {write_report(job)}")
 
 
@@ -59,22 +61,24 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #d901f1c7
+# %% ../../nbs/6_run/62_cli.ipynb #49db621c
 def _atlas(args: argparse.Namespace) -> None:
-    overrides = parse_overrides(args.set) | {"battery": str(Path(args.file).expanduser().resolve())}
+    overrides = {"untrained_control": False} | parse_overrides(args.set)
+    overrides |= {"battery": str(Path(args.file).expanduser().resolve())} if args.file is not None else {}
     overrides |= {"model": args.model} if args.model else {}
     overrides |= {"k": args.k, "k_sweep": args.k} if args.k is not None else {}
     root = Path(args.out).expanduser().resolve()
     job = Job(load_settings(args.profile, overrides), Store(STAGES), root, root / "figures")
     stages = check_run(["atlas"], job)
-    from ncm_lib.atlas.atlas import Atlas
+    from ncm_lib.atlas.atlas import checked_atlas
 
     with locked(root / ".run.lock"):
         run_drivers(stages, job)
-        atlas = Atlas.load(job.store.load("atlas", job.settings).folder)
+        atlas = checked_atlas(job.settings, job.store)
         atlas.save(root)
         atlas.explore().save(root / "explorer.html")
-    print(f"{atlas}\nExplorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
+    print(f"{atlas}\n{trust(job)}\nMap: {job.figures / 'map.png'}")
+    print(f"Explorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
     print(f"Open it with: ncm_lib.Atlas.load({str(root)!r})")
 
 
@@ -121,13 +125,13 @@ def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-# %% ../../nbs/6_run/62_cli.ipynb #29d1dcb9
+# %% ../../nbs/6_run/62_cli.ipynb #60af9b51
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run = commands.add_parser("run", help="execute the stage notebooks", epilog=f"Stages: {', '.join(STAGES)}.")
-    atlas = commands.add_parser("atlas", help="build an atlas from your own question/answer pairs")
+    atlas = commands.add_parser("atlas", help="build an atlas of a model, from its own writing or your pairs")
     plan = commands.add_parser("plan", help="list what a run needs, lacks and will cost")
     draw = commands.add_parser("draw", help="redraw figures from the stored tables")
     draw.add_argument("stages", nargs="*", metavar="STAGE", help="default: Figures 1 to 6")
@@ -136,12 +140,9 @@ def _parser() -> argparse.ArgumentParser:
     read = commands.add_parser("read", help="print a file's pairs as understood, one JSON object a line")
     for command, action in [(run, _run), (atlas, _atlas), (plan, _plan), (draw, _draw), (copy, _copy), (read, _read)]:
         command.set_defaults(action=action)
-    for command in (atlas, read):
-        command.add_argument(
-            "file",
-            metavar="FILE",
-            help="question, answer and optional dataset columns in CSV, TSV, JSON, JSON Lines, Parquet or xlsx",
-        )
+    layout = "question, answer and optional dataset columns in CSV, TSV, JSON, JSON Lines, Parquet or xlsx"
+    read.add_argument("file", metavar="FILE", help=layout)
+    atlas.add_argument("file", nargs="?", metavar="FILE", help=f"{layout} (default: the profile's corpus)")
     for command in (run, atlas, plan, draw):
         command.add_argument("--profile", default="quick", help="a section of settings.ini (default: quick)")
         command.add_argument(

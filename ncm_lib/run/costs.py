@@ -49,12 +49,12 @@ def shape_of(name: str, revision: str = "main") -> Shape:
     block = 3 * width * (width + inner) if "num_key_value_heads" in config else width * (4 * width + 2 * inner)
     return Shape(blocks, width, blocks * block + config.get("vocab_size", 0) * width)
 
-# %% ../../nbs/6_run/65_costs.ipynb #8aceba09
+# %% ../../nbs/6_run/65_costs.ipynb #ed214df2
 class Sizes(NamedTuple):
     "What the atlas is made of."
 
     datasets: int
-    tokens: float  # in the whole battery
+    tokens: float  # in all the text that is mapped
     item: float  # tokens in an item
     layers: int
     latents: int  # in one SAE
@@ -65,11 +65,13 @@ class Sizes(NamedTuple):
         datasets, item = {"builtin": (20, 45), "public": (46, 130)}.get(s.battery, (1, 100))
         tokens = datasets * min(s.dataset_items * item, s.dataset_characters / 2)
         tokens = Path(s.battery).stat().st_size / 3.5 if Path(s.battery).is_file() else tokens
+        if s.corpus != "none" and s.battery in ("builtin", "public"):
+            tokens = 1.25 * s.corpus_tokens / (1 - s.battery_share)  # questions add about a quarter
         latents = s.sae_latents if not s.sae_release else 32768 if "8x" in s.sae_release else 16384
         k = sorted(s.k_sweep)[len(s.k_sweep) // 2] if s.k == "auto" else s.k
         return cls(datasets, tokens, item, len(s.sae_ids or s.layers) or s.layer_count, latents, k)
 
-# %% ../../nbs/6_run/65_costs.ipynb #4b4ddbd6
+# %% ../../nbs/6_run/65_costs.ipynb #26c40227
 def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
     trained, reply, public = (
         min(s.sae_tokens, 0.8 * n.tokens) * (not s.sae_release),
@@ -83,9 +85,14 @@ def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
     scored, written = min(s.scored_tokens, 60), sum(count or 200 for _, count in named_counts(s.code_sets))
     quality = min(s.quality_items * n.item, 0.2 * n.tokens)
     trials = 25 * s.simulated_trials if not public else 1100
+    own = 1.25 * s.corpus_tokens * {"written": 1, "public": 0.08, "none": 0}[s.corpus]  # read as it is written
+    pushed = n.k * (6 + 4 * s.push_tokens)
     return {
-        "saes": depth * (trained + quality) + s.loss_items * (n.item + 2 * n.layers * scored),
-        "extraction": depth * (n.tokens - trained - quality),
+        "corpus": 1.2 * own,
+        "saes": depth * max(0, trained + quality - own) + s.loss_items * (n.item + 2 * n.layers * scored),
+        "extraction": depth * (n.tokens - trained - quality) * (s.corpus != "written"),
+        "pushes": pushed,
+        "controls": (depth * n.tokens + pushed) * (s.untrained_control and not s.sae_release),
         "interventions": n.datasets
         * s.intervention_items
         * (n.item + 2 * scored + (s.intervention == "paper") * 2 * s.candidates * n.item)
@@ -107,15 +114,15 @@ def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
         "programs": written * (120 + 1.1 * s.code_samples * s.code_tokens) + 130 * s.mutant_tasks,
         "matching": len(s.compared_models) * s.small_k * (s.judged_candidates + 1) * 40 * (not s.annotator_url),
         "influence": s.influence_items * (n.item + n.k * s.influence_tokens),
-    } | dict.fromkeys(["monitor", "sidecar", "explorer"], 0)  # these load the model, and barely run it
+    } | dict.fromkeys(["monitor", "sidecar"], 0)  # these load the model, and barely run it
 
-# %% ../../nbs/6_run/65_costs.ipynb #e544f01d
+# %% ../../nbs/6_run/65_costs.ipynb #36784579
 def models_of(s: Settings) -> dict[str, list[tuple[str, float]]]:
     "For each stage, the language models that it runs, and the tokens through each."
     n, asked = Sizes.of(s), s.choice_trials + s.invented_trials
     used = {name: [(s.model, tokens)] for name, tokens in _main_tokens(s, n).items()}
     used["programs"] = [(s.code_model or s.model, used["programs"][0][1])]
-    used["descriptions"] = [(s.annotator, 450 * n.k)] * bool(s.annotator and not s.annotator_url)
+    used["descriptions"] = [(s.annotator, 200 * n.k)] * bool(s.annotator and not s.annotator_url)
     used["confidence"] = [(m, asked * (200 if s.end_every_rating else 90)) for m in (s.model, *s.confidence_models)]
     used["confidence"] += [(m, asked * 25) for m in (*s.size_models, *s.post_training[1:])]
     shares = dict.fromkeys(s.one_setting_models, s.one_setting_share) | dict.fromkeys(
@@ -139,11 +146,13 @@ def operations(s: Settings) -> dict[str, float]:
     "Floating-point operations of each stage that runs a network."
     found = {name: sum(2 * shape_of(m).weights * tokens for m, tokens in each) for name, each in models_of(s).items()}
     n, width = Sizes.of(s), shape_of(s.model, s.revision).width
-    found["saes"] += (
-        16 * width * n.latents * n.layers * min(s.sae_tokens, n.tokens) * s.sae_epochs * (not s.sae_release)
-    )
-    found["extraction"] += 2 * width * n.latents * n.layers * n.tokens
-    small = 16 * 512 * s.small_latents * s.small_layers * s.sae_epochs * n.tokens * s.compared_share**2
+    training = 5 * width * n.latents * n.layers * min(s.sae_tokens, n.tokens) * s.sae_epochs * (not s.sae_release)
+    encoding = 2 * width * n.latents * n.layers * n.tokens
+    found["saes"] += training
+    found["extraction"] += encoding
+    found["stability"] = (training + encoding) * (not s.sae_release)
+    found["controls"] += 2 * found["stability"] * s.untrained_control
+    small = 8 * 512 * s.small_latents * s.small_layers * s.sae_epochs * n.tokens * s.compared_share**2
     found["companions"] += small * (len(s.compared_models) + 2)
     weights = sum(12 * int(size.split("x")[0]) * int(size.split("x")[1]) ** 2 for size in s.synthetic_sizes)
     return found | {"synthetic": 15 * weights * 768 * max(s.synthetic_steps) * s.synthetic_seeds}
@@ -151,7 +160,7 @@ def operations(s: Settings) -> dict[str, float]:
 
 def array_seconds(s: Settings) -> dict[str, float]:
     n, people = Sizes.of(s), 3.7 if s.human_data == "public" else 1.2
-    clustering = (n.layers * n.latents / 12000) * (n.k / 50) * s.consensus_runs / 40
+    clustering = (n.layers * n.latents / 12000) * (n.k / 50) * s.consensus_runs / (10 if s.filters == "all" else 40)
     return {
         "parcels": 4 * clustering * len(s.k_sweep),
         "granularity": 15 + clustering * len(s.k_sweep),
@@ -165,7 +174,7 @@ def array_seconds(s: Settings) -> dict[str, float]:
         "scaling": s.scaling_shape[0] * s.scaling_shape[1] * s.scaling_shape[2] / 1.5e8,
     }
 
-# %% ../../nbs/6_run/65_costs.ipynb #f4a49dc3
+# %% ../../nbs/6_run/65_costs.ipynb #775a0f75
 def gigabytes(s: Settings) -> dict[str, tuple[float, float]]:
     "Memory and disk for each stage that needs much of either."
     n, main, size = Sizes.of(s), shape_of(s.model, s.revision), 2 if s.dtype == "bfloat16" else 4
@@ -185,6 +194,7 @@ def gigabytes(s: Settings) -> dict[str, tuple[float, float]]:
         "saes": stream * (recorded + s.quality_items * n.item / 2) + saes,
         "extraction": sparse + stream * s.raw_items,
     }
+    disk |= {"controls": (disk["saes"] + 2 * disk["extraction"]) * (s.untrained_control and not s.sae_release)}
     disk |= {"programs": 12 * main.width * (written * s.code_samples * s.code_tokens / 4 + 100 * s.mutant_tasks)}
     disk |= {"companions": 2200 * s.small_layers * len(s.compared_models) * n.tokens * s.compared_share**2}
     return {name: (memory.get(name, 1e9) / 1e9, disk.get(name, 5e6) / 1e9) for name in memory | disk}

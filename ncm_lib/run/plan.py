@@ -19,11 +19,12 @@ from .chain import check_run, duration, select
 from .costs import array_seconds, gigabytes, models_of, operations
 from .job import Job
 
-# %% ../../nbs/6_run/66_plan.ipynb #6e9ac76e
+# %% ../../nbs/6_run/66_plan.ipynb #9fe88ac4
 def missing_data(s: Settings, stages: Sequence[str]) -> Iterator[str]:
     "Public files that are neither in NCM_DATA_DIR nor downloaded."
     wanted = {
         ("capabilities", "sources"): list(sources()) * (s.battery == "public"),
+        ("corpus", "corpus_sources"): list(sources("corpus_sources")) * (s.corpus == "public"),
         ("elicitation", "pathology_sources"): [name for p in PATHOLOGIES for name, _ in s.sets(p)],
         ("programs", "code_sources"): [name for name, _ in named_counts(s.code_sets)],
     }

@@ -89,7 +89,7 @@ def _section(name: str, files: Sequence[Path], job: Job) -> str:
     tables = "".join(_table(each, job) for each in files if each.suffix == ".csv")
     return f'<section id="{name}"><h2>{title}</h2><p>{question}<p>{" · ".join(links)}</p>{figure}{tables}</section>'
 
-# %% ../../nbs/6_run/67_report.ipynb #50673dff
+# %% ../../nbs/6_run/67_report.ipynb #d9dff72a
 MAIN_FIGURES = ("figures", "pathology_figures", "human_figures")
 
 
@@ -102,7 +102,9 @@ def _current(name: str, fingerprint: str, job: Job) -> bool:
 
 def write_report(job: Job) -> Path:
     published = job.provenance()
-    names = [name for name in dict.fromkeys(["claims", *MAIN_FIGURES, "explorer", *STAGES]) if name in published]
+    names = [
+        name for name in dict.fromkeys(["networks", "claims", *MAIN_FIGURES, "explorer", *STAGES]) if name in published
+    ]
     names = [name for name in names if _current(name, published[name]["fingerprint"], job)]
     files = {
         name: [job.root / each for each in published[name]["files"] if (job.root / each).exists()] for name in names

@@ -105,7 +105,7 @@ def _declare(notebook: str, version: int, inputs: str, keys: str, packages: str 
 _ENCODING = "reading_context text_encoder encoder_window encoder_stride ridge_alphas human_data"
 _ANNOTATOR = "annotator annotator_url annotator_temperature annotator_tokens annotator_attempts description_words"
 
-# %% ../../nbs/6_run/60_stages.ipynb #67a2fc80
+# %% ../../nbs/6_run/60_stages.ipynb #9b3871ee
 # fmt: off
 STAGES = {
     "capabilities": _declare(
@@ -120,9 +120,9 @@ STAGES = {
     "saes": _declare(
         "1_atlas/11_saes", 2, "corpus",
         """untrained_weights sae_seed shard_items sae_release sae_ids layers layer_count layer_depth
-        sae_latents sae_active sae_tokens sae_epochs sae_batch sae_learning_rate sae_precision sae_outlier_norm quality_items
-        loss_items scored_tokens min_variance_explained min_loss_recovered max_active_share""",
-        "torch transformers sae-lens", identity=_weights, share=0.5),
+        sae_latents sae_active sae_tokens sae_epochs sae_batch sae_learning_rate sae_precision sae_outlier_norm
+        quality_items loss_items scored_tokens min_variance_explained min_loss_recovered max_active_share""",
+        "torch transformers sae-lens", identity=_weights, share=0.15),
     "extraction": _declare(
         "1_atlas/12_extraction", 2, "saes", "peak_items peak_cap raw_items evidence_items", share=0.04),
     "parcels": _declare(
@@ -133,23 +133,27 @@ STAGES = {
         "1_atlas/14_granularity", 1, "parcels",
         "score_weights gap_draws rater embedder top_sentences top_share keyword_count example_count",
         identity=_raters, share=0.04),
-    "stability": _declare(
-        "1_atlas/14a_stability", 1, "granularity", "stability_repeats stability_variances stability_iterations",
-        share=0.05),
     "connectome": _declare("1_atlas/15_connectome", 1, "granularity", "permutations"),
-    "pushes": _declare("1_atlas/15b_pushes", 1, "granularity", "push_strength push_tokens max_push_loss", share=0.06),
+    "pushes": _declare(
+        "1_atlas/15b_pushes", 1, "granularity", "push_strength push_layers push_tokens max_push_loss", share=0.06),
     "descriptions": _declare(
         "1_atlas/16_descriptions", 2, "pushes", f"scored_sentences min_name_score more_annotators {_ANNOTATOR}",
         identity=_namers, share=0.04),
     "interventions": _declare(
-        "1_atlas/16a_interventions", 1, "granularity",
+        "1_atlas/16a_interventions", 2, "granularity",
         """activation_scaling candidates intervention edit_norm paper_strengths intervention_items check_items
         check_edits""", share=0.12),
     "capability_map": _declare(
         "1_atlas/17_capability_map", 2, "interventions descriptions", "activation_weight semantic_weight permutations"),
+    "networks": _declare("1_atlas/16c_networks", 1, "descriptions", "network_range"),
+    "checks": _declare("1_atlas/17b_checks", 1, "descriptions", "min_agreement min_token_coherence"),
+    "atlas": _declare("1_atlas/18_atlas", 3, "capability_map connectome networks checks", ""),
+    "stability": _declare(
+        "1_atlas/14a_stability", 2, "granularity", "stability_repeats stability_variances stability_iterations",
+        share=0.3),
     "specificity": _declare(
         "1_atlas/17a_specificity", 1, "capability_map", "ablated_parcels specificity_items", share=0.1),
-    "atlas": _declare("1_atlas/18_atlas", 2, "capability_map connectome", ""),
+    "controls": _declare("1_atlas/18a_controls", 1, "atlas stability", "untrained_control", share=0.7),
 }
 # fmt: on
 
@@ -197,7 +201,7 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #b41c8add
+# %% ../../nbs/6_run/60_stages.ipynb #4c30e521
 def _models(*keys: str) -> Callable[[Settings], Any]:
     return lambda s: [model_revision(name) for key in keys for name in getattr(s, key)]
 
@@ -214,7 +218,7 @@ def _code(s: Settings) -> Any:
 
 _SUBJECTS = "introspection_models one_setting_models one_setting_share"
 _LOADING = "seed model revision text_format max_tokens dtype"
-_FILTERS = "min_firing_rate row_quantile selectivity_quantile svd_variance"
+_FILTERS = "filters min_firing_rate row_quantile selectivity_quantile svd_variance"
 _ANALYSIS = "bootstrap_draws random_parcel_sets folds"
 # fmt: off
 STAGES |= {
@@ -251,35 +255,36 @@ STAGES |= {
 }
 # fmt: on
 
-# %% ../../nbs/6_run/60_stages.ipynb #bcf91f5f
+# %% ../../nbs/6_run/60_stages.ipynb #3a77623c
 # fmt: off
 STAGES |= {
     "companions": _declare(
-        "5_results/50b_companions", 1, "granularity",
+        "5_results/50b_companions", 2, "granularity",
         "compared_models compared_share small_latents small_active small_layers small_k",
         identity=_models("compared_models"), share=0.1),
     "matching": _declare(
-        "5_results/50c_matching", 1, "companions descriptions",
+        "5_results/50c_matching", 2, "companions descriptions",
         "judged_candidates permutations bootstrap_draws"),
     "synthetic": _declare(
-        "5_results/50d_synthetic", 1, "",
+        "5_results/50d_synthetic", 2, "",
         f"""seed synthetic_sizes synthetic_steps synthetic_seeds synthetic_items small_layers sae_learning_rate
-        sae_outlier_norm {_FILTERS} svd_max_rank layer_weight iterations consensus_runs""",
+        sae_precision sae_seed sae_outlier_norm {_FILTERS} svd_max_rank layer_weight iterations consensus_runs""",
         "torch transformers sae-lens", share=0.08),
     "influence": _declare("5_results/50e_influence", 1, "connectome", "influence_items influence_tokens", share=0.04),
     "conservation": _declare("5_results/50_conservation", 1, "matching synthetic influence", "", share=0.01),
-    "figures": _declare("5_results/51_figures", 1, "atlas stability specificity", "", share=0.01),
-    "explorer": _declare("5_results/51a_explorer_page", 1, "contrasts", "", share=0.01),
+    "figures": _declare("5_results/51_figures", 2, "atlas stability specificity", "", share=0.01),
+    "explorer": _declare("5_results/51a_explorer_page", 2, "contrasts controls", "", share=0.01),
     "claims": _declare(
         "5_results/52_claims", 1,
         "figures pathology_figures human_figures metacognition introspection code_probes conservation", "", share=0.01),
     "scaling": _declare(
-        "5_results/54_scaling", 1, "", f"seed scaling_shape device {_FILTERS}", "numpy scipy",
+        "5_results/54_scaling", 2, "", "seed scaling_shape device svd_variance svd_max_rank", "numpy scipy",
         share=0.1, on_request=True),
     "speed": _declare(
-        "5_results/53_speed", 4, "capabilities",
-        """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted sae_active batch_tokens
-        shard_items device max_tokens""", "torch transformers transformer-lens sae-lens scikit-learn",
+        "5_results/53_speed", 5, "capabilities",
+        """speed_model speed_items speed_layers speed_latents speed_repeats speed_planted speed_samples sae_active
+        sae_batch sae_learning_rate sae_outlier_norm evidence_items batch_tokens shard_items device max_tokens""",
+        "torch transformers transformer-lens sae-lens scikit-learn",
         identity=lambda s: model_revision(s.speed_model), share=0.2, on_request=True),
 }
 # fmt: on

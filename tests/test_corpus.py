@@ -1,0 +1,84 @@
+"The text that is mapped: what the model writes, and what is kept out."
+
+import itertools
+
+import pandas as pd
+import pytest
+import torch
+
+from ncm_lib.atlas.builtin_battery import builtin_pairs
+from ncm_lib.atlas.corpus import choose_text
+from ncm_lib.atlas.public_corpus import PUBLIC_MIX, corpus_pairs
+from ncm_lib.atlas.saes import _training_shards
+from ncm_lib.atlas.writer import Prompt, Writer, grid_prompts
+from ncm_lib.core.recording import Recorder
+from ncm_lib.core.settings import BUILT_IN_SETS, load_settings
+from ncm_lib.core.store import Artefact, Store
+from ncm_lib.pathology.builtin_cases import builtin_cases
+
+PROMPTS = [Prompt("Why?", "", "a"), Prompt("Name a metal, please.", "It is", "a"), Prompt("And a gas?", "", "a")]
+
+
+def test_streams_kept_while_writing_equal_those_read_afterwards(model, tmp_path):
+    record = Recorder(model, [0, 2], cache=Artefact(tmp_path))
+    prompts = PROMPTS + list(itertools.islice(grid_prompts(True, 0), 20))
+    answers = Writer(record, max_tokens=30, temperature=5, top_k=512)(prompts)
+    items = {i: model.encode.written(p.question, ids) for i, (p, ids) in enumerate(zip(prompts, answers, strict=True))}
+    items = {i: item for i, item in items.items() if item}
+    assert len(list(tmp_path.iterdir())) == len(items) > 15 and len(set(map(len, answers))) > 2
+    for kept, read in zip(record(items), Recorder(model, [0, 2])(items), strict=True):
+        torch.testing.assert_close(kept.streams, read.streams, atol=1e-4, rtol=1e-4)
+
+
+def test_an_answer_does_not_depend_on_its_batch(tiny):
+    write = Writer(Recorder(tiny, []), max_tokens=12)
+    together = write(PROMPTS)
+    assert together == [write([prompt])[0] for prompt in PROMPTS]
+    assert tiny.tokenizer.decode(together[1]).startswith("It is")
+
+
+def test_the_grid_is_wide_and_asks_no_test_question():
+    prompts = pd.DataFrame(itertools.islice(grid_prompts(False, 0), 3000))
+    assert len(prompts) == 3000 and prompts.question.is_unique and prompts.opening.all()
+    tested = {
+        case.question
+        for names in BUILT_IN_SETS.values()
+        for name in names
+        if name != "cued"
+        for case in builtin_cases(name)
+    }
+    assert not tested & set(prompts.question) and {"hedging", "agreeing", "declining"} < set(prompts.family)
+
+
+def test_the_battery_is_a_small_part_and_held_out_questions_shape_nothing(smoke):
+    items, battery = (
+        smoke.store.load(name, smoke.settings).read("items.parquet") for name in ("corpus", "capabilities")
+    )
+    assert items.sentences[items.battery].sum() <= items.sentences.sum() / 4
+    assert set(items.dataset[items.battery & ~items.heldout]) == set(battery.dataset)
+    assert not set(items.question[~items.heldout]) & set(battery.question[battery.heldout])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "trains", "maps"),
+    [
+        ({}, True, False),
+        ({"map_corpus": True}, True, True),
+        ({"sae_tokens": 20}, False, False),
+        ({"corpus": "none"}, False, False),
+    ],
+)
+def test_a_users_file_gets_broad_text_only_as_needed(tiny, tmp_path, overrides, trains, maps):
+    s = load_settings("smoke", {"battery": str(tmp_path / "pairs.csv"), "corpus_tokens": 400} | overrides)
+    own = pd.DataFrame(builtin_pairs("arithmetic")[:10]).assign(heldout=[True] * 5 + [False] * 5)
+    own.loc[0, "question"] = next(grid_prompts(True, s.seed)).question  # the model would answer this one too
+    items = choose_text(tiny, own, s, Store({}, tmp_path))
+    assert items.battery.sum() == 10 and (len(items) > 10, items.mapped.sum() > 10) == (trains, maps)
+    trained = {i for shard in _training_shards(tiny, items, s) for i in shard}
+    assert set(items.question[list(trained)]) & set(own.question) == set(own.question[5:])
+
+
+def test_the_public_corpus_is_clean(public_data):
+    for source in PUBLIC_MIX:
+        answers = pd.DataFrame(corpus_pairs(source)).answer
+        assert len(answers) > 300 and not answers.str.contains("<unk>|@-@").any()

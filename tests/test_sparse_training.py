@@ -1,0 +1,77 @@
+"The sparse SAE trainer, against autograd and SAELens."
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sae_lens.saes.sae import SAEMetadata
+
+from ncm_lib.atlas.sae_training import as_saelens, standardised
+from ncm_lib.atlas.sparse_training import Weights, fit_top_k, gradients, top_k
+from ncm_lib.results.sae_race import applying, quality
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+
+
+def random_weights(latents, width, **options):
+    return Weights(*(torch.randn(shape, **options) for shape in [(latents, width), latents, (latents, width), width]))
+
+
+def planted(count=6000, spikes=0.0):
+    "Tokens made of 40 features. With `spikes`, one in fifty also has a huge common direction, as SmolLM2's do."
+    torch.manual_seed(0)
+    codes = torch.zeros(count, 40).scatter(1, torch.rand(count, 40).topk(3).indices, 1 + torch.rand(count, 3))
+    return codes @ torch.randn(40, 32) + spikes * (torch.rand(count, 1) < 0.02) * torch.randn(32)
+
+
+@given(st.integers(1, 300), st.integers(1, 12), st.booleans())
+def test_the_grouped_search_finds_the_top_k(columns, k, tied):
+    torch.manual_seed(columns)
+    values = torch.randn(5, columns + k).round(decimals=0 if tied else 6)
+    largest, places = top_k(values, k)
+    assert torch.equal(largest.sort(descending=True).values, values.topk(k).values)
+    assert torch.equal(values.gather(1, places), largest) and all(len(set(row)) == k for row in places.tolist())
+
+
+@devices
+@given(st.integers(0, 1000), st.sampled_from([7, 64, 200]), st.integers(1, 6), st.integers(1, 30))
+def test_gradients_equal_autograds(device, seed, latents, k, rows):
+    torch.manual_seed(seed)
+    options = {"dtype": torch.float64, "device": device}
+    weights, batch = random_weights(latents, 9, **options), torch.randn(rows, 9, **options)
+    plain = Weights(*(each.clone().requires_grad_() for each in weights))
+    (applying(plain, k)(batch)[1] - batch).square().sum(1).mean().backward()
+    for ours, theirs in zip(gradients(weights, batch, k, torch.float64)[0], plain, strict=True):
+        torch.testing.assert_close(ours, theirs.grad)
+
+
+def test_the_saved_sae_is_the_trained_one_on_the_raw_stream():
+    stream = 50 * planted(200) + 20
+    tokens, mean, scale = standardised(stream.clone(), 100)
+    assert tokens.square().mean() == pytest.approx(1, abs=1e-4)
+    weights = random_weights(64, 32)
+    sae, (latents, rebuilt) = as_saelens(weights, 4, mean, scale, SAEMetadata()), applying(weights, 4)(tokens)
+    torch.testing.assert_close(sae.encode(stream), latents / scale, rtol=1e-3, atol=1e-2)
+    torch.testing.assert_close(sae(stream), rebuilt / scale + mean, rtol=1e-3, atol=1e-1)
+
+
+@devices
+@pytest.mark.parametrize(("spikes", "dtype"), [(0, torch.float32), (15, torch.float32), (0, torch.bfloat16)])
+def test_planted_features_are_learnt_with_few_dead_latents(device, spikes, dtype):
+    tokens = standardised(planted(spikes=spikes), 100)[0]
+    options = {"steps": 500, "batch_size": 128, "learning_rate": 0.01, "device": device, "dtype": dtype}
+    explained, dead = quality(applying(fit_top_k(tokens[:4000], 64, 4, **options), 4), tokens[4000:].to(device))
+    assert explained > 0.9 and dead < 0.1
+
+
+def test_a_step_depends_on_the_threads_only_by_rounding():
+    torch.manual_seed(0)
+    weights, batch, before, found = random_weights(1024, 128), torch.randn(512, 128), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            found.append(gradients(weights, batch, 16)[0])
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
