@@ -138,22 +138,26 @@ def test_names_are_won_on_validation_text_and_scored_on_test_text():
     words = [["pizza"], ["not"], ["odd", "wheels"], ["never"], ["pasta"]]
     embed = load_embedder("sentence-transformers/all-MiniLM-L6-v2")
     table = name_parcels(TokenActivity(tokens, planted), words, proposed, embed, 0.25)
-    names = ["food and cooking (pizza)", "negation (not)", "unnamed: odd wheels", "negation (never)"]
+    names = ["food (pizza)", "negation (not)", "unnamed: odd wheels", "negation (never)"]
     assert table["name"][:4].tolist() == names and table.source[2] == UNNAMED
     assert table.name_score[:2].min() > 0.7 and abs(table.name_score[2:4]).max() < 0.1
 
 
 def test_an_annotators_name_wins_where_the_vocabulary_has_none():
-    knots = [f" {word}" for word in "knot knots knotted knotting".split()]
+    knots = [f" {word}" for word in "knot knots knotted".split()]
     others = [" " + "".join(letters) for letters in itertools.permutations("qzjxv", 4)]
     tokens = pd.DataFrame(
         {"item": np.arange(3000) // 10, "word": np.random.default_rng(0).choice(knots * 9 + others, 3000)}
     )
     planted = np.column_stack([tokens.word.isin(knots)] * 2).astype(float)
-    proposed = pd.DataFrame({"parcel": [0], "name": "tying knots", "description": "Knots.", "source": "annotator"})
-    embed = load_embedder("sentence-transformers/all-MiniLM-L6-v2")
+    proposed = pd.DataFrame({"parcel": [0], "name": "knots", "description": "Knots.", "source": "annotator"})
+    embed = load_embedder("hashing")
     table = name_parcels(TokenActivity(tokens, planted), [["knot"], ["knot"]], proposed, embed, 0.25)
-    assert table["name"][0].startswith("tying knots") and "annotator" not in table.source[1]
+    assert (
+        table["name"][0].startswith("knots")
+        and table.source[0].startswith("annotator")
+        and "annotator" not in table.source[1]
+    )
 
 
 @given(st.lists(st.sampled_from("ab"), min_size=1, max_size=6), st.data())

@@ -61,7 +61,7 @@ def test_the_saved_sae_is_the_trained_one_on_the_raw_stream():
 def test_planted_features_are_learnt_with_few_dead_latents(device, spikes, dtype):
     tokens = standardised(planted(spikes=spikes), 100)[0]
     options = {"steps": 500, "batch_size": 128, "learning_rate": 0.01, "device": device, "dtype": dtype}
-    explained, dead = quality(applying(fit_top_k(tokens[:4000], 64, 4, **options), 4), tokens[4000:].to(device))
+    explained, dead = quality(applying(fit_top_k(tokens[:4000], 48, 4, **options), 4), tokens[4000:].to(device))
     assert explained > 0.9 and dead < 0.1
 
 

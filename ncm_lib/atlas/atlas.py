@@ -309,7 +309,7 @@ def _parcel_table(parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarr
         rows += [row("consensus", m, Estimate(v, n=about["size"]), **named, layer=layer) for m, v, layer in facts]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #f095826f
+# %% ../../nbs/1_atlas/18_atlas.ipynb #6efc80c4
 @stage("atlas")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the stages' results into an atlas."
@@ -338,7 +338,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             "mean": x.mean(0)[found.columns],
         }
     ).join(placed.read("latents.parquet"))
-    parcels = described.read("descriptions.parquet").drop(columns=["theme", "other_names"])
+    parcels = described.read("descriptions.parquet").drop(columns=["topic", "other_names"])
     parcels = parcels.join(placed.read("parcels.parquet")).rename_axis("parcel")
     parcels = parcels.assign(
         size=found.sizes, mean_layer=latents.groupby("parcel").layer.mean(), confidence=found.confidence

@@ -68,14 +68,14 @@ def proposals(prompts: Sequence[str], settings: Settings, store: Store) -> pd.Da
         rows += [(p, *reply, f"model-labelled by {short_name(name)}") for p, reply in enumerate(replies) if reply]
     return pd.DataFrame(rows, columns=["parcel", "name", "description", "source"])
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #0185c8dc
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #e9c3572f
 UNNAMED = "top words (no name fits)"
 
 
 def name_parcels(
     heldout: TokenActivity, words: Sequence[list[str]], proposed: pd.DataFrame, embed: Embed, min_score: float
 ) -> pd.DataFrame:
-    "Each parcel's name, description, source and theme, with the name's score on test tokens and its control."
+    "Each parcel's name, description and source; whether it is a topic; and its test score, beside other names'."
     validation, test = heldout.halves()
     choosing, testing = Predictor(validation.tokens, embed), Predictor(test.tokens, embed)
     ours, k = vocabulary(), len(words)
@@ -98,8 +98,8 @@ def name_parcels(
         if validated[parcel] < min_score:
             name, source = f"unnamed: {' '.join(words[parcel][:3]) or 'never active'}", UNNAMED
             description = f"No name predicts this parcel well. Its top tokens are: {listed}"
-        rows.append((name, description, source, "" if source == UNNAMED else candidates[chosen[0]].theme))
-    table = pd.DataFrame(rows, columns=["name", "description", "source", "theme"])
+        rows.append((name, description, source, source != UNNAMED and candidates[chosen[0]].kind == "topics"))
+    table = pd.DataFrame(rows, columns=["name", "description", "source", "topic"])
     table["name"] = distinct_names(table["name"].tolist(), words)
     return table.assign(name_score=scores.diagonal(), other_names=(scores.sum(0) - scores.diagonal()) / (k - 1))
 
@@ -114,7 +114,7 @@ def detection_scores(similarity: np.ndarray, activation: np.ndarray, count: int)
             scores[:, parcel] = (mean_rank - (top + 1) / 2) / (n - top)  # the Mann-Whitney identity
     return scores
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #df27fde4
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #21efea50
 def _prompts(training: TokenActivity, words: Sequence[list[str]], settings: Settings) -> list[str]:
     shown = passages(training, max(1, settings.example_count // 3), middling=0)
     texts = pd.Series(map(marked, shown.pieces, shown.activations), dtype=str)
@@ -129,7 +129,7 @@ def _result_rows(table: pd.DataFrame, aurocs: dict[str, np.ndarray], sentences: 
         row("other parcels' names", "mean_name_score", mean_interval(table.other_names)),
         *(row(kind, "mean_auroc", mean_interval(values)) for kind, values in aurocs.items()),
     ]
-    for parcel, about in enumerate(table.drop(columns=["theme", "other_names"]).to_dict("records")):
+    for parcel, about in enumerate(table.drop(columns=["topic", "other_names"]).to_dict("records")):
         rows.append(row("description", "auroc", Estimate(about.pop("score"), n=sentences), parcel=parcel, **about))
     return rows
 

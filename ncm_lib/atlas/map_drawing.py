@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['network_colours', 'map_size', 'draw_map']
 
-# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #fb6f717e
+# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #b1f019b0
+import re
 import textwrap
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import seaborn as sns
-import textalloc
+from adjustText import adjust_text
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.patches import Patch
@@ -19,7 +21,7 @@ from scipy.special import logsumexp
 
 from ..core.plots import clip
 
-# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #ad62581f
+# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #c27d928a
 _PALETTE = [
     "#4E9BD1",
     "#F0A030",
@@ -60,9 +62,11 @@ def _cells(ax: Axes, parcels: pd.DataFrame, colours: list[str]) -> None:
 
 
 def _wrapped(name: str) -> str:
-    return textwrap.fill(clip(name, 56), 13, break_long_words=False, break_on_hyphens=False)
+    "A name in short lines. A second name, or words in brackets, start a line of their own."
+    parts = re.split(r" (?=[+(])", clip(name, 60).replace("+ ", "+\u00a0"))
+    return "\n".join(textwrap.fill(part, 14, break_long_words=False, break_on_hyphens=False) for part in parts)
 
-# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #ae311354
+# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #0ed0cee0
 def map_size(parcels: int) -> tuple[float, float]:
     "A figure's size in inches, at which the names of this many parcels can be read."
     side = max(5, 1.05 * parcels**0.5)
@@ -82,22 +86,10 @@ def draw_map(ax: Axes, parcels: pd.DataFrame, latents: pd.DataFrame) -> Axes:
 
     ax.figure.draw_without_rendering()  # settles the axes' size, on which the room for names depends
     inches = ax.get_window_extent().size / ax.figure.dpi
-    size = float(np.clip(8.2 * np.sqrt(inches.prod() / len(parcels)), 4, 12))
-    _, _, texts, _ = textalloc.allocate(
-        ax,
-        parcels.x.to_numpy(float),
-        parcels.y.to_numpy(float),
-        [_wrapped(name) for name in parcels["name"]],
-        textsize=size,
-        margin=0.001,
-        min_distance=0,
-        max_distance=0.08,
-        draw_lines=False,
-        auto_ha=False,
-        ha="center",
-        linespacing=0.95,
-        parse_math=False,
+    size = float(np.clip(7.7 * np.sqrt(inches.prod() / len(parcels)), 4, 12))
+    style: dict[str, Any] = {"size": size, "ha": "center", "va": "center", "linespacing": 1.05, "parse_math": False}
+    texts = [ax.text(each.x, each.y, _wrapped(each.name), in_layout=False, **style) for each in parcels.itertuples()]
+    adjust_text(
+        texts, ax=ax, avoid_self=False, force_explode=(0, 0), force_pull=(0, 0), expand=(1.04, 1.06), iter_lim=200
     )
-    for text in texts:
-        text.set_in_layout(False)
     return ax

@@ -41,7 +41,7 @@ def vocabulary() -> list[Candidate]:
         for name, definition in entries.items()
     ]
 
-# %% ../../nbs/1_atlas/16b_names.ipynb #11e95414
+# %% ../../nbs/1_atlas/16b_names.ipynb #a5ca9a29
 _UNRELATED, _SYNONYM = 0.4, 0.75  # cosines at which a topic's prediction is 0 and 1
 
 
@@ -76,7 +76,8 @@ class Predictor:
 
     def nearest_words(self, name: str, count: int = 15) -> str:
         "The words of the text that are nearest in meaning to a name."
-        return " ".join(self.words[self.content[np.argsort(-self.vectors @ self.embed([name])[0])[:count]]])
+        cosines = pd.Series(self.vectors @ self.embed([name])[0], self.words[self.content])
+        return " ".join(cosines[cosines > _UNRELATED].nlargest(count).index)
 
     def __call__(self, candidate: Candidate) -> np.ndarray:
         "The prediction for each token, from 0 to 1."
@@ -126,15 +127,15 @@ def choose_names(
             scores[parcel] = together[second]
     return mixtures, scores
 
-# %% ../../nbs/1_atlas/16b_names.ipynb #d295d02f
+# %% ../../nbs/1_atlas/16b_names.ipynb #5a0fae1a
 def distinct_names(names: Sequence[str], words: Sequence[list[str]]) -> list[str]:
     "The names, with words added to any that occur twice."
     result: list[str] = []
     for parcel, name in enumerate(names):
         twins = [other for other, each in enumerate(names) if each == name and other != parcel]
-        if twins:
-            common = {word for other in twins for word in words[other][:2]}
-            own = [word for word in words[parcel] if word not in common] or words[parcel]
-            name = f"{name} ({' '.join(own[:2])})"
+        taken = {word.casefold() for other in twins for word in words[other][:3]} | set(re.findall(r"\w+", name))
+        own = [word for word in words[parcel][:4] if word.casefold() not in taken and word.isalpha()]
+        if twins and own:
+            name = f"{name} ({', '.join(own[:2])})"
         result.append(f"{name} #{parcel}" if name in result else name)
     return result
