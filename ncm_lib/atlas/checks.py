@@ -70,10 +70,11 @@ def sentences_needed(sentences: int, k: int, found: float, target: float) -> int
     r = np.clip(np.nan_to_num(found, nan=target), 0.1, 1)
     return max(_SENTENCES_A_PARCEL * k, int(np.ceil(sentences * target * (1 - r) / (r * (1 - target)))))
 
-# %% ../../nbs/1_atlas/17b_checks.ipynb #ca5c483f
+# %% ../../nbs/1_atlas/17b_checks.ipynb #92b6cf60
 def _text_checks(parcels: Parcellation, s: Settings, store: Store) -> Iterator[Check]:
     activations = stored_activations(s, store)
     (sentences, x), (heldout, heldout_x) = activations.side(heldout=False), activations.side(heldout=True)
+    items = heldout["item"]
     found, control, ari = Estimate(np.nan, n=0), np.nan, np.nan
     try:
         halves = enumerate(item_halves(sentences, s.seed))
@@ -82,8 +83,8 @@ def _text_checks(parcels: Parcellation, s: Settings, store: Store) -> Iterator[C
         pass  # a half has too few latents for k parcels
     else:
         found, shuffled = (
-            median_agreement(paired_correlations(*(each.activations(heldout_x) for each in pair), heldout["item"]))
-            for pair in [(a, b), (a.shuffled(1), b.shuffled(2))]
+            median_agreement(paired_correlations(one.activations(heldout_x), two.activations(heldout_x), items))
+            for one, two in [(a, b), (a.shuffled(1), b.shuffled(2))]
         )
         control, ari = shuffled.value, agreement(*(pd.Series(each.labels, each.columns) for each in (a, b)))["ari"]
     answer = f"Parcels from two halves of the text agree at r = {found.value:.2f} (random parcels: {control:.2f}; "

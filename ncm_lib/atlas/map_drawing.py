@@ -66,7 +66,7 @@ def _wrapped(name: str) -> str:
     parts = re.split(r" (?=[+(])", clip(name, 60).replace("+ ", "+\u00a0"))
     return "\n".join(textwrap.fill(part, 14, break_long_words=False, break_on_hyphens=False) for part in parts)
 
-# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #0ed0cee0
+# %% ../../nbs/1_atlas/16d_map_drawing.ipynb #00a4eea0
 def map_size(parcels: int) -> tuple[float, float]:
     "A figure's size in inches, at which the names of this many parcels can be read."
     side = max(5, 1.05 * parcels**0.5)
@@ -81,11 +81,22 @@ def draw_map(ax: Axes, parcels: pd.DataFrame, latents: pd.DataFrame) -> Axes:
     dots = [colours[int(network)] for network in parcels.network[latents.parcel]]
     ax.scatter(latents.x, latents.y, s=2.5, c=dots, alpha=0.45, linewidths=0, rasterized=True)
     ax.set_axis_off()
-    handles = [Patch(facecolor=_tint(colours[i]), edgecolor=colours[i], label=name) for i, name in networks.items()]
-    ax.legend(handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, fontsize=9, frameon=False)
+    handles = [
+        Patch(facecolor=_tint(colours[i]), edgecolor=colours[i], label=clip(name)) for i, name in networks.items()
+    ]
+    ax.legend(
+        handles=handles,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        ncols=2 + (len(handles) > 6),
+        fontsize=9,
+        frameon=False,
+    )
 
-    ax.figure.draw_without_rendering()  # settles the axes' size, on which the room for names depends
-    inches = ax.get_window_extent().size / ax.figure.dpi
+    figure = ax.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()  # settles the axes' size, on which the room for names depends
+    inches = np.array(ax.get_window_extent().size) / figure.dpi
     size = float(np.clip(7.7 * np.sqrt(inches.prod() / len(parcels)), 4, 12))
     style: dict[str, Any] = {"size": size, "ha": "center", "va": "center", "linespacing": 1.05, "parse_math": False}
     texts = [ax.text(each.x, each.y, _wrapped(each.name), in_layout=False, **style) for each in parcels.itertuples()]

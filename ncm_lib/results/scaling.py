@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_planted', 'run', 'draw']
 
-# %% ../../nbs/5_results/54_scaling.ipynb #f2658843
+# %% ../../nbs/5_results/54_scaling.ipynb #ddd976e4
 import subprocess
 import sys
 import tempfile
@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -99,12 +100,13 @@ def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
     yield from (row(step, "seconds", value) for step, value in (seconds | {"all": sum(seconds.values())}).items())
     yield from (row("all", name, value) for name, value in (facts | {"peak_gigabytes": peak / 1e9}).items())
 
-# %% ../../nbs/5_results/54_scaling.ipynb #5b77718d
+# %% ../../nbs/5_results/54_scaling.ipynb #e4eeab80
 @stage("scaling")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time the job with the paper's filters at two sizes, and with every latent at the smaller."
     full, layers, width, k = settings.scaling_shape
-    paper, every = PAPER_FILTERS | {"filters": "paper"}, {"filters": "all", "min_firing_rate": 0}
+    paper: dict[str, Any] = {**PAPER_FILTERS, "filters": "paper"}
+    every: dict[str, Any] = {"filters": "all", "min_firing_rate": 0}
     every |= {"row_quantile": 0, "selectivity_quantile": 0, "svd_max_rank": min(settings.svd_max_rank, 128)}
     rows = []
     for sentences, changes in [(full // 10, paper), (full, paper), (full // 10, every)]:

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-# %% ../../nbs/6_run/61a_kernels.ipynb #cd88e9b8
+# %% ../../nbs/6_run/61a_kernels.ipynb #c3626627
 # Importing torch makes millions of long-lived objects. Searching them less often for garbage saves seconds.
 _LAUNCH = (
     "import atexit, gc, runpy; gc.set_threshold(50000); atexit.register(gc.freeze); "
@@ -35,6 +35,7 @@ def _manager(threads: int) -> Any:
             level = "--log-level=CRITICAL"  # shutdown interrupts the kernel, which it may log as an error
             launch = [sys.executable, quiet, "-c", _LAUNCH, "-f", "{connection_file}", level]
             limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+            limit["THP_MEM_ALLOC_ENABLE"] = "1"  # on Linux, torch then spends less time allocating large tensors
             return KernelSpec(argv=launch, env=limit, language="python", display_name="Python 3")
 
     return OwnKernel()
