@@ -843,6 +843,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'ncm_lib/core/settings.py'),
                                        'ncm_lib.core.settings.named_counts': ( '0_core/settings.html#named_counts',
                                                                                'ncm_lib/core/settings.py'),
+                                       'ncm_lib.core.settings.outdated_copy': ( '0_core/settings.html#outdated_copy',
+                                                                                'ncm_lib/core/settings.py'),
                                        'ncm_lib.core.settings.parse_overrides': ( '0_core/settings.html#parse_overrides',
                                                                                   'ncm_lib/core/settings.py'),
                                        'ncm_lib.core.settings.project_folder': ( '0_core/settings.html#project_folder',

@@ -386,7 +386,7 @@ def checked_atlas(settings: Settings, store: Store) -> Atlas:
         atlas.checks = store.load("controls", settings).tables["controls"].query("method == 'atlas'")
     return atlas
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #10b5ead3
+# %% ../../nbs/1_atlas/18_atlas.ipynb #0d7cb458
 def draw(tables: "Tables") -> dict[str, "Figure"]:
     "Each parcel's layers, size, confidence and name score."
     from ncm_lib.core.plots import DASHED, clip, heatmap, panels
@@ -408,7 +408,7 @@ def draw(tables: "Tables") -> dict[str, "Figure"]:
         "Name score": table.value[table.metric == "name_score"],
     }
     for ax, (title, values) in zip(axes[1:], bars.items(), strict=True):
-        ax.barh(each.parcel + 0.5, values, height=0.75)
+        ax.barh(np.arange(len(values)) + 0.5, values, height=0.75)
         ax.set(title=title, ylim=(len(each), 0), yticks=[], xlim=(0, None if title == "Latents" else 1))
     axes[2].axvline(((each.n / each.n.sum()) ** 2).sum(), **DASHED)
     return {"parcels": figure}

@@ -61,14 +61,14 @@ def _dictionary_checks(s: Settings, store: Store) -> Iterator[Check]:
     question = "Is the whole dictionary mapped?"
     yield check("activation_mapped", question, Estimate(share, n=latents), share >= _WANTED_SHARE, answer)
 
-# %% ../../nbs/1_atlas/17b_checks.ipynb #9835d795
+# %% ../../nbs/1_atlas/17b_checks.ipynb #bfbfe5bd
 _SENTENCES_A_PARCEL = 25
 
 
 def sentences_needed(sentences: int, k: int, found: float, target: float) -> int:
     "A rough number of training sentences that would do. `found` is the agreement between halves."
     r = np.clip(np.nan_to_num(found, nan=target), 0.1, 1)
-    return max(_SENTENCES_A_PARCEL * k, int(np.ceil(sentences * target * (1 - r) / (r * (1 - target)))))
+    return max(_SENTENCES_A_PARCEL * k, round(sentences * target * (1 - r) / (r * (1 - target))))
 
 # %% ../../nbs/1_atlas/17b_checks.ipynb #92b6cf60
 def _text_checks(parcels: Parcellation, s: Settings, store: Store) -> Iterator[Check]:

@@ -164,7 +164,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("embeddings.safetensors", {"parcels": embed(texts["description"])})
     out.write("tables/descriptions.parquet", result_table(_result_rows(table, aurocs, len(test)), s))
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #5cad002d
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #525f8ef0
 def draw(tables: Tables) -> dict[str, Figure]:
     "How well names predict tokens, and how well descriptions pick out sentences."
     table = tables["descriptions"].replace({"other_descriptions": "other parcels' descriptions"})
@@ -175,7 +175,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     dots(left, table[table.metric == "mean_name_score"], "method")
     left.set(title="Does the name predict tokens?", xlabel="mean correlation on test tokens")
     left.axvline(0, **DASHED)
-    middle.plot(each.token_share, each.name_score, "o", alpha=0.7)
+    middle.plot(each.get("token_share", []), each.get("name_score", []), "o", alpha=0.7)
     middle.set(title="Each parcel", xlabel="variance explained by the token alone", ylabel="its name's correlation")
     dots(right, table[table.metric == "mean_auroc"], "method")
     right.set(title="Does it pick out sentences?", xlabel="mean AUROC", xlim=(0.4, 1))

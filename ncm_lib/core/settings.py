@@ -33,7 +33,7 @@ def check_name(name: str, valid: Iterable[str], kind: str) -> str:
         raise NcmError(f"Unknown {kind} '{name}'. Did you mean '{nearest}'?")
     return name
 
-# %% ../../nbs/0_core/00_settings.ipynb #860386a2
+# %% ../../nbs/0_core/00_settings.ipynb #cbe8b4ef
 def shipped_folder() -> Path:
     "The folder with the `nbs` and `settings.ini` that came with this library."
     package = Path(ncm_lib.__file__).parent
@@ -46,9 +46,15 @@ def working_project() -> Path | None:
     return next((f for f in folders if (f / "settings.ini").is_file() and (f / "nbs" / "1_atlas").is_dir()), None)
 
 
+def outdated_copy() -> Path | None:
+    "The working project, if it was copied out before atlases had a corpus. Its notebooks do not fit this library."
+    folder = working_project()
+    return folder if folder and not (folder / "nbs" / "1_atlas" / "10c_corpus.ipynb").exists() else None
+
+
 def project_folder() -> Path:
     "The folder whose notebooks and data tables a run uses."
-    return working_project() or shipped_folder()
+    return (not outdated_copy() and working_project()) or shipped_folder()
 
 # %% ../../nbs/0_core/00_settings.ipynb #10f9412c
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -368,7 +374,7 @@ def _check_together(s: Settings) -> Settings:
             raise NcmError(message)
     return s
 
-# %% ../../nbs/0_core/00_settings.ipynb #1e583836
+# %% ../../nbs/0_core/00_settings.ipynb #25d7c678
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
 _MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model", "code_model")
 PATH_SETTINGS = (*_MODEL_SETTINGS, "battery", "capability_table", "recording", "regions", "betas")
@@ -393,7 +399,11 @@ def _profile_values(profile: str, overrides: dict[str, Any]) -> dict[str, Any]:
     "The defaults; then the paper's filters, if they are asked for; then the profile; then the overrides."
     parser = configparser.ConfigParser(interpolation=None, default_section="\0")
     try:
-        parser.read([shipped_folder() / "settings.ini", project_folder() / "settings.ini"], encoding="utf-8-sig")
+        parser.read(shipped_folder() / "settings.ini", encoding="utf-8-sig")
+        if outdated_copy():  # its settings were chosen for the battery alone, and for the paper's filters
+            for section in parser.sections():
+                parser[section].update(corpus="none", filters="paper")
+        parser.read((working_project() or shipped_folder()) / "settings.ini", encoding="utf-8-sig")
     except configparser.Error as error:
         raise NcmError(f"Cannot read settings.ini: {error}") from None
     profiles = [name for name in parser.sections() if name != "DEFAULT"]

@@ -52,7 +52,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         table = pd.concat(rows, ignore_index=True)
         out.write(f"tables/{figure}.parquet", table[[*table.columns[:8], *table.iloc[:, 8:].dropna(axis=1, how="all")]])
 
-# %% ../../nbs/5_results/51_figures.ipynb #b8a4fec5
+# %% ../../nbs/5_results/51_figures.ipynb #78b799a2
 def _maps(table: pd.DataFrame) -> Figure:
     layers, edges, scores = (table.query(query) for query in _MAPS.values())
     names = [f"{p:.0f} {clip(name, 30)}" for p, name in layers.groupby("parcel").name.first().items()]
@@ -71,5 +71,10 @@ def _maps(table: pd.DataFrame) -> Figure:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    note = "A shuffled control shows the middle 95% of its draws."
-    return {"figure_1": _maps(tables["figure_1"]), "figure_2": page(tables["figure_2"], list(_TESTS.values()), note, 3)}
+    note, tests = "A shuffled control shows the middle 95% of its draws.", _TESTS
+    if "mean_auroc" in set(tables["figure_2"].metric):  # the table of an atlas of format 1
+        tests = tests | {
+            "stability": Panel("metric == 'ari'", "Do they come back?", "adjusted Rand index", series="comparison"),
+            "descriptions": Panel("metric == 'mean_auroc'", "Do descriptions fit?", "held-out AUROC", line=0.5),
+        }
+    return {"figure_1": _maps(tables["figure_1"]), "figure_2": page(tables["figure_2"], list(tests.values()), note, 3)}

@@ -117,7 +117,7 @@ def _description_rows(a: View, b: View, judge: Judge, s: Settings, **about: str)
             "by H", "pair_H", h[i, k], parcel=i, ours=a.keywords[i], theirs=b.keywords[k], r=testing[i, k], **about
         )
 
-# %% ../../nbs/5_results/50c_matching.ipynb #28f325f8
+# %% ../../nbs/5_results/50c_matching.ipynb #01926a52
 def _rows(s: Settings, store: Store) -> Iterator[Row]:
     source, parcels = store.load("companions", s), stored_parcels(s, store)
 
@@ -156,9 +156,9 @@ MATCHING_PANELS = [
     ),
     Panel("metric == 'H'", "The paper's H (model-labelled)", "0.4 E + 0.6 J", "against", "method"),
     Panel(
-        "study == 'basis' and metric == 'agreement'",
+        "study == 'basis' and metric == 'matched_r'",
         "Across bases",
-        "agreement (median held-out r)",
+        "held-out r of matched parcels",
         "against",
         "method",
     ),

@@ -100,7 +100,7 @@ def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
     yield from (row(step, "seconds", value) for step, value in (seconds | {"all": sum(seconds.values())}).items())
     yield from (row("all", name, value) for name, value in (facts | {"peak_gigabytes": peak / 1e9}).items())
 
-# %% ../../nbs/5_results/54_scaling.ipynb #e4eeab80
+# %% ../../nbs/5_results/54_scaling.ipynb #e833f814
 @stage("scaling")
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time the job with the paper's filters at two sizes, and with every latent at the smaller."
@@ -119,7 +119,9 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    table = tables["scaling"].assign(size=lambda t: t.sentences.map("{:,} sentences, ".format) + t.filters)
+    table = tables["scaling"].assign(
+        size=lambda t: t.sentences.map("{:,} sentences, ".format) + t.get("filters", "paper")
+    )
     wanted = [
         Panel("metric == 'seconds'", "Time", "seconds", series="size"),
         Panel("metric == 'peak_gigabytes'", "Peak memory", "GB", "size"),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['select', 'check_pairs', 'check_run', 'trust', 'run_notebooks', 'run_drivers']
 
-# %% ../../nbs/6_run/61_chain.ipynb #6a6e0357
+# %% ../../nbs/6_run/61_chain.ipynb #199be127
 import contextlib
 import importlib
 import io
@@ -22,7 +22,15 @@ from typing import Any
 
 import ncm_lib
 from ..core.datasets import read_pairs
-from ..core.settings import PATHOLOGIES, NcmError, Settings, check_name, named_counts, project_folder
+from ncm_lib.core.settings import (
+    PATHOLOGIES,
+    NcmError,
+    Settings,
+    check_name,
+    named_counts,
+    outdated_copy,
+    project_folder,
+)
 from ..core.store import Artefact, atomic, digest, locked
 from ..pathology.cases import file_cases
 from .job import Job
@@ -171,7 +179,7 @@ class _Progress:
         self.planned += self.costs[name]
         self.say(name, f"done in {duration(time.monotonic() - began)}")
 
-# %% ../../nbs/6_run/61_chain.ipynb #d685a030
+# %% ../../nbs/6_run/61_chain.ipynb #eb842776
 def trust(job: Job) -> str:
     "The checks of a finished atlas, in plain words."
     name = "controls" if job.store.finished("controls", job.settings) else "checks"
@@ -187,6 +195,9 @@ def trust(job: Job) -> str:
 def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> None:
     "Execute the notebooks of these stages or parts."
     stages = check_run(names, job)
+    if folder := outdated_copy():
+        advice = "Its settings.ini is used, with the installed notebooks. Run `ncm copy` to get notebooks to edit."
+        print(f"Warning: the notebooks in {folder} are from an earlier release. {advice}", file=sys.stderr)
     stamps = {name: _stamp(name, job) for name in stages}
     lanes = 1 if os.environ.get("NCM_RAY") else job.settings.parallel_stages  # one stage takes the whole cluster
 

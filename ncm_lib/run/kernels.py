@@ -40,7 +40,7 @@ def _manager(threads: int) -> Any:
 
     return OwnKernel()
 
-# %% ../../nbs/6_run/61a_kernels.ipynb #336f39ab
+# %% ../../nbs/6_run/61a_kernels.ipynb #5b56910e
 class Kernel:
     "One kernel for many notebooks."
 
@@ -53,7 +53,8 @@ class Kernel:
         import nbformat
         from nbclient import NotebookClient
 
-        if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > 1.5 * 2**30:
+        room = (1.5 if self.threads else 3) * 2**30  # a kernel with a share of the cores has neighbours
+        if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > room:
             self.close()
         self.manager = self.manager or _manager(self.threads)
         reset = nbformat.v4.new_code_cell(
