@@ -386,7 +386,7 @@ def checked_atlas(settings: Settings, store: Store) -> Atlas:
         atlas.checks = store.load("controls", settings).tables["controls"].query("method == 'atlas'")
     return atlas
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #0d7cb458
+# %% ../../nbs/1_atlas/18_atlas.ipynb #ba968912
 def draw(tables: "Tables") -> dict[str, "Figure"]:
     "Each parcel's layers, size, confidence and name score."
     from ncm_lib.core.plots import DASHED, clip, heatmap, panels
@@ -397,7 +397,7 @@ def draw(tables: "Tables") -> dict[str, "Figure"]:
         f"Names: {'; '.join(each.source.unique())}. "
         "Confidence: the share of clustering runs that keep two members together. Dashed: chance."
     )
-    figure, axes = panels(table, 4, (9, 1.5 + 0.135 * min(len(each), 70)), note, width_ratios=[2.2, 1, 1, 1])
+    figure, axes = panels(table, 4, (9, 1.5 + 0.135 * min(len(each), 130)), note, width_ratios=[2.2, 1, 1, 1])
     grid = shares.pivot(index="parcel", columns="layer", values="value").set_axis(
         [f"{p} {clip(name)}" for p, name in zip(each.parcel, each.name, strict=True)]
     )

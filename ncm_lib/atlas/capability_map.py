@@ -156,7 +156,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, each in {"capability_map": rows, "evidence_agreement": agreement, "hierarchy": hierarchy}.items():
         out.write(f"tables/{name}.parquet", result_table(each, settings, dataset=battery_name(settings)))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #82a30a32
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #fc2a8f9c
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -171,7 +171,7 @@ def _draw_hierarchy(table: pd.DataFrame) -> Figure:
         f"capabilities, or the middle 95% of shuffles (p = {contrast.p.iloc[0]:.3f})."
     )
     grid = _grid(table[table.metric == "weight"], "level").T
-    figure, (left, middle, right) = panels(table, 3, (10.5, 2 + 0.125 * min(len(grid), 70)), note)
+    figure, (left, middle, right) = panels(table, 3, (10.5, 2 + 0.125 * min(len(grid), 130)), note)
     heatmap(left, grid, "mean weight").set(title="Each level's parcels", xlabel="", ylabel="")
     dots(middle, table[table.metric == "mean_layer"], "level").set(
         title="Depth of each level", xlabel="weighted mean layer", box_aspect=1
@@ -190,7 +190,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         "level", key=lambda levels: levels.map({level: i for i, level in enumerate(LEVELS)}), kind="stable"
     )
     grid, levels = _grid(table, "capability"), table.drop_duplicates("capability").level.value_counts(sort=False)
-    size = (max(7, 3.5 + 0.14 * min(grid.shape[1], 70)), 3.2 + 0.13 * min(len(grid), 70))
+    size = (max(7, 3.5 + 0.14 * min(grid.shape[1], 130)), 3.2 + 0.13 * min(len(grid), 130))
     figure, (ax,) = panels(
         table,
         1,

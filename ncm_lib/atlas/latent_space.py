@@ -193,14 +193,15 @@ def decompose(
             return Spectrum(v * sigma * signs, explained)
         rank *= 2
 
-# %% ../../nbs/1_atlas/12a_latent_space.ipynb #e3d3b830
-_DENSE_ENTRIES = 3 * 10**8  # below this size, dense products are several times faster than sparse ones
+# %% ../../nbs/1_atlas/12a_latent_space.ipynb #c675ebe2
+_DENSE_ENTRIES = 25 * 10**7  # below this size, dense products are several times faster than sparse ones
 
 
 def leading_components(x: Any, rank: int, seed: int = 42) -> Spectrum:
     "Components 2 to `rank` + 1, by a randomised SVD."
+    x = x.astype(np.float64)  # in float32, rounding that depends on the thread count would change the parcels
     if sp.issparse(x) and x.shape[0] * x.shape[1] <= _DENSE_ENTRIES:
         x = x.toarray()
     _, sigma, vt = randomized_svd(x, min(rank + 1, *x.shape), n_iter=4, random_state=seed)
-    variances = sigma[1:].astype(np.float64) ** 2
+    variances = sigma[1:] ** 2
     return Spectrum(vt[1:].T * sigma[1:], variances.cumsum() / variances.sum())

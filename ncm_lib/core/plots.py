@@ -36,7 +36,7 @@ DASHED: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 0.8}  
 Tables = Mapping[str, pd.DataFrame]
 Draw = Callable[[Tables], dict[str, Figure]]
 
-# %% ../../nbs/0_core/06_plots.ipynb #f51fe4e8
+# %% ../../nbs/0_core/06_plots.ipynb #69fa541a
 def panels(
     table: pd.DataFrame, columns: int, size: tuple[float, float], note: str = "", rows: int = 1, **options: Any
 ) -> tuple[Figure, Any]:
@@ -53,7 +53,7 @@ def dots(ax: Axes, rows: pd.DataFrame, label: str, series: str | None = None, wi
     place = {name: i for i, name in enumerate(rows[label].unique())}
     groups = list(rows.groupby(series, sort=False)) if series else [(None, rows)]
     for i, (name, group) in enumerate(groups):
-        y = group[label].map(place) + (i - (len(groups) - 1) / 2) * 0.7 / len(groups)
+        y = group[label].map(place).astype(float) + (i - (len(groups) - 1) / 2) * 0.7 / len(groups)
         ax.hlines(y, group.low, group.high, color=COLOURS[i], linewidth=1)
         ax.plot(group.value, y, MARKERS[i], color=COLOURS[i], label=name)
     ax.set_yticks(range(len(place)), [clip(name, width) for name in place])
@@ -68,15 +68,15 @@ def curve(ax: Axes, rows: pd.DataFrame, x: str, style: int = 0, label: str | Non
     ax.set_xlabel(x)
     return ax
 
-# %% ../../nbs/0_core/06_plots.ipynb #28e671ac
+# %% ../../nbs/0_core/06_plots.ipynb #e2f413a6
 def heatmap(ax: Axes, grid: pd.DataFrame, label: str, signed: bool = False, limit: float = 0, **options: Any) -> Axes:
     "A labelled matrix; missing cells are grey."
     limit = limit or float(np.nanmax(np.abs(grid.to_numpy(dtype=float)), initial=1e-9))
     scale = (
         {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit} if signed else {"cmap": "cividis", "vmin": 0, "vmax": limit}
     )
-    room = 14 if pd.api.types.is_integer_dtype(grid.columns) else 70  # numbers need not all be written
-    ticks = {"xticklabels": 1 + grid.shape[1] // room, "yticklabels": 1 + grid.shape[0] // 70}
+    room = 14 if pd.api.types.is_integer_dtype(grid.columns) else 130  # numbers need not all be written
+    ticks = {"xticklabels": 1 + grid.shape[1] // room, "yticklabels": 1 + grid.shape[0] // 130}
     named = grid.rename(index=clip, columns=clip)
     sns.heatmap(named, ax=ax, cbar_kws={"label": label, "shrink": 0.6}, rasterized=True, **scale, **ticks, **options)
     ax.set_facecolor("0.85")

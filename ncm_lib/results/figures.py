@@ -52,12 +52,12 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         table = pd.concat(rows, ignore_index=True)
         out.write(f"tables/{figure}.parquet", table[[*table.columns[:8], *table.iloc[:, 8:].dropna(axis=1, how="all")]])
 
-# %% ../../nbs/5_results/51_figures.ipynb #78b799a2
+# %% ../../nbs/5_results/51_figures.ipynb #93fdbc8b
 def _maps(table: pd.DataFrame) -> Figure:
     layers, edges, scores = (table.query(query) for query in _MAPS.values())
     names = [f"{p:.0f} {clip(name, 30)}" for p, name in layers.groupby("parcel").name.first().items()]
     note = "Parcel names are model-labelled. Grey: no pair of latents, or not a candidate."
-    figure, axes = panels(table, 3, (14, 2.6 + 0.13 * min(len(names), 70)), note, width_ratios=[0.5, 1.3, 1.7])
+    figure, axes = panels(table, 3, (14, 2.6 + 0.13 * min(len(names), 130)), note, width_ratios=[0.5, 1.3, 1.7])
     grid = layers.astype({"layer": int}).pivot(index="parcel", columns="layer", values="value").set_axis(names)
     heatmap(axes[0], grid, "share of the parcel's latents").set(title="a  Layers", ylabel="")
     grid = edges.assign(value=edges.value.where(edges.n > 0), target=edges.target.astype(int))

@@ -48,7 +48,7 @@ def quality(trained: Trained, heldout: Tensor) -> tuple[float, float]:
     missed = (rebuilt - heldout).square().sum() / (heldout - heldout.mean(0)).square().sum()
     return 1 - missed.item(), 1 - fired.float().mean().item()
 
-# %% ../../nbs/5_results/53a_sae_race.ipynb #d5fe5164
+# %% ../../nbs/5_results/53a_sae_race.ipynb #33c5e034
 @dataclass
 class Course:
     "What every contender must learn."
@@ -71,9 +71,9 @@ class Course:
         fit_with_saelens(sae, self.tokens, self.samples // 256, 256, 0.002, self.device, seed=0)
         return lambda tokens: (latents := sae.encode(tokens), sae.decode(latents))
 
-    def saelens_fastest(self, sparse: bool = True) -> Trained:
+    def saelens_fastest(self) -> Trained:
         lean = {"aux_loss_coefficient": 0, "rescale_acts_by_decoder_norm": False, "apply_b_dec_to_input": False}
-        sae, start = self._saelens(use_sparse_activations=sparse, **lean), self._start()
+        sae, start = self._saelens(use_sparse_activations=False, **lean), self._start()
         sae.W_enc.data, sae.W_dec.data = start.encoder.T.contiguous(), start.decoder
         self._loop(sae, lambda batch: (sae.decode(sae.encode(batch)) - batch).square().sum(1).mean())
         return applying(Weights(sae.W_enc.T, sae.b_enc, sae.W_dec, sae.b_dec), self.k)
