@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sparse_latents', 'token_latents', 'averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #d39d7d2a
+# %% ../../nbs/1_atlas/12_extraction.ipynb #2e70ef1d
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from .corpus import stored_items
 from .dictionaries import Dictionary, latent_layers, stored_dictionaries
 from .sparse_training import top_k
 from .tokens import token_table
-from ..core.devices import halving
+from ..core.devices import halving, linear
 from ..core.models import model_for
 from ..core.plots import Tables
 from ..core.recording import Batch, Recorder, encode_items, recorder_for, shards
@@ -30,7 +30,7 @@ from ..core.stats import Estimate, result_table, row
 from ..core.store import Artefact, Store, stage
 from ..core.workers import Spread, in_turn, spread_for
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #7705e2ae
+# %% ../../nbs/1_atlas/12_extraction.ipynb #a8f374e3
 def _sparse(latents: torch.Tensor) -> sp.csr_array:
     rows, columns = latents.nonzero(as_tuple=True)
     where = (rows.int().cpu().numpy(), columns.int().cpu().numpy())
@@ -43,7 +43,7 @@ def _sparse_codes(dictionary: Dictionary, stream: torch.Tensor) -> sp.csr_array:
     plain = config.architecture() == "topk" and config.normalize_activations == "none" and not dictionary.centred
     if not plain or config.rescale_acts_by_decoder_norm:
         return _sparse(dictionary.encode(stream))
-    values, columns = top_k(torch.addmm(sae.b_enc, sae.process_sae_in(stream), sae.W_enc), config.k)
+    values, columns = top_k(linear(sae.process_sae_in(stream), sae.W_enc.T, sae.b_enc), config.k)
     starts = np.arange(len(stream) + 1, dtype=np.int32) * config.k
     entries = values.relu().flatten().cpu().numpy(), columns.flatten().int().cpu().numpy(), starts
     codes = sp.csr_array(entries, shape=(len(stream), dictionary.size))

@@ -6,7 +6,7 @@
 __all__ = ['Weights', 'initial_weights', 'top_k', 'gradients', 'shuffled_batches', 'rate_factor', 'fit_top_k',
            'has_fast_bfloat16']
 
-# %% ../../nbs/1_atlas/11c_sparse_training.ipynb #5ca2d662
+# %% ../../nbs/1_atlas/11c_sparse_training.ipynb #73498ca0
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
+
+from ..core.devices import linear
 
 # %% ../../nbs/1_atlas/11c_sparse_training.ipynb #1193984b
 class Weights(NamedTuple):
@@ -45,11 +47,11 @@ def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     largest, places = values.gather(1, candidates).topk(k, sorted=False)
     return largest, candidates.gather(1, places)
 
-# %% ../../nbs/1_atlas/11c_sparse_training.ipynb #6ec111f5
+# %% ../../nbs/1_atlas/11c_sparse_training.ipynb #30d20ca8
 def gradients(weights: Weights, batch: Tensor, k: int, dtype: torch.dtype = torch.float32) -> tuple[Weights, Tensor]:
     "The gradients of the mean squared error, and each token's error. `dtype` is the precision of the dense product."
     dense = (each.to(dtype) for each in (batch, weights.encoder, weights.encoder_bias))
-    largest, active = top_k(torch.nn.functional.linear(*dense), k)
+    largest, active = top_k(linear(*dense), k)
     activations = largest.to(batch.dtype).relu().requires_grad_()
     with torch.enable_grad():
         decoded = embedding_bag(active, weights.decoder, per_sample_weights=activations, mode="sum")

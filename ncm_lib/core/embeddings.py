@@ -14,7 +14,7 @@ import numpy as np
 from .settings import NcmError
 from .sources import model_revision
 
-# %% ../../nbs/0_core/08_embeddings.ipynb #4792276e
+# %% ../../nbs/0_core/08_embeddings.ipynb #5930b049
 Embed = Callable[[Sequence[str]], np.ndarray]
 
 
@@ -29,6 +29,8 @@ def load_embedder(name: str, device: str = "auto") -> Embed:
     from sentence_transformers import SentenceTransformer
     from transformers import logging
 
+    from ncm_lib.core.devices import use_fast_products
+
     logging.disable_progress_bar()
     commit = model_revision(name)
     try:
@@ -39,6 +41,7 @@ def load_embedder(name: str, device: str = "auto") -> Embed:
         )
     except OSError as error:
         raise NcmError(f"Cannot load embedder '{name}': {str(error).splitlines()[0]}") from error
+    use_fast_products(network)
     known: dict[str, np.ndarray] = {}
 
     def embed(texts: Sequence[str]) -> np.ndarray:

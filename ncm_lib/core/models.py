@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LanguageModel', 'load_model', 'model_for', 'untrained', 'trained_model', 'weight_sample', 'has_weights']
 
-# %% ../../nbs/0_core/03_models.ipynb #a40eb07a
+# %% ../../nbs/0_core/03_models.ipynb #2c5c19ae
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 
-from .devices import pick_device
+from .devices import pick_device, use_fast_products
 from .settings import NcmError, Settings
 from .sources import model_revision
 from .spans import Encoder
@@ -90,7 +90,7 @@ def _pretrained(name: str, revision: str, dtype: str, spread: bool) -> tuple[Any
     except (OSError, ValueError) as error:
         raise NcmError(f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]}") from error
 
-# %% ../../nbs/0_core/03_models.ipynb #c9a05e96
+# %% ../../nbs/0_core/03_models.ipynb #64dce738
 def load_model(
     name: str,  # a Hugging Face name, a folder, or "tiny"
     *,
@@ -110,6 +110,7 @@ def load_model(
     chat = text_format != "plain" and bool(tokenizer.chat_template)
     limit = min(max_tokens, getattr(network.config.get_text_config(), "max_position_embeddings", None) or max_tokens)
     (network if spread else network.to(device)).eval().requires_grad_(False)
+    use_fast_products(network)
     return LanguageModel(name, network, tokenizer, Encoder(tokenizer, chat, limit))
 
 
@@ -129,6 +130,7 @@ def untrained(model: LanguageModel, seed: int) -> LanguageModel:
         torch.manual_seed(seed)
         network = transformers.AutoModelForCausalLM.from_config(model.network.config, dtype=model.network.dtype)
     network.to(model.device).eval().requires_grad_(False)
+    use_fast_products(network)
     return LanguageModel(f"{model.name} (untrained, seed {seed})", network, model.tokenizer, model.encode)
 
 
