@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_layers', 'standardised', 'as_saelens', 'train_sae']
 
-# %% ../../nbs/1_atlas/11b_sae_training.ipynb #cd26096e
+# %% ../../nbs/1_atlas/11b_sae_training.ipynb #896e7289
 import contextlib
 import io
 from pathlib import Path
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .sparse_training import Weights, fit_top_k, has_fast_bfloat16, shuffled_batches
+from .sparse_training import Weights, fit_top_k, shuffled_batches
+from ..core.devices import has_fast_bfloat16
 from ..core.settings import NcmError, Settings
 
 # %% ../../nbs/1_atlas/11b_sae_training.ipynb #6cb8f0a9

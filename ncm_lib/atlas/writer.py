@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'grid_prompts', 'sample_tokens', 'Writer']
 
-# %% ../../nbs/1_atlas/10d_writer.ipynb #73b4eabd
+# %% ../../nbs/1_atlas/10d_writer.ipynb #c047b414
 import functools
 import itertools
 import os
@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from ..core.devices import halving
+from ..core.devices import halving, packed_products
 from ..core.generation import Rows
 from ..core.hooks import Prefix, hooked
 from ..core.recording import Recorder
@@ -94,7 +94,7 @@ def _make_room(cache: Any, spare: int) -> None:
         if type(layer) is DynamicLayer:
             cache.layers[i] = _RoomyLayer(layer, spare)
 
-# %% ../../nbs/1_atlas/10d_writer.ipynb #54fb1263
+# %% ../../nbs/1_atlas/10d_writer.ipynb #60747412
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -108,7 +108,15 @@ class Writer:
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         "The tokens of each prompt's answer. There may be none."
-        return [answer for answers in halving(self._write, prompts) for answer in answers]
+        with packed_products(self.record.model.network, self._rough_parts()):
+            return [answer for answers in halving(self._write, prompts) for answer in answers]
+
+    def _rough_parts(self) -> list[torch.nn.Module]:
+        "What comes after the recorded layers, if the model was trained in bfloat16."
+        model = self.record.model
+        if not model.saved_in_bfloat16:
+            return []
+        return [*model.blocks[max(self.record.layers, default=-1) + 1 :], model.network.get_output_embeddings()]
 
     def _write(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         model = self.record.model

@@ -19,7 +19,7 @@ from .settings import NcmError, Settings
 from .sources import model_revision
 from .spans import Encoder
 
-# %% ../../nbs/0_core/03_models.ipynb #45b1e6a2
+# %% ../../nbs/0_core/03_models.ipynb #f89cdb3c
 @dataclass
 class LanguageModel:
     "A network with its tokenizer."
@@ -37,6 +37,12 @@ class LanguageModel:
     def width(self) -> int:
         "The size of the residual stream."
         return self.network.config.get_text_config().hidden_size
+
+    @property
+    def saved_in_bfloat16(self) -> bool:
+        "Whether the weights lose nothing in bfloat16, which is a sign that the model was trained in it."
+        weights = self.network.get_input_embeddings().weight[:64]
+        return torch.equal(weights, weights.bfloat16().to(weights))
 
     @property
     def blocks(self) -> torch.nn.ModuleList:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Trained', 'OURS', 'OURS_HALVED', 'applying', 'quality', 'Course', 'contenders']
 
-# %% ../../nbs/5_results/53a_sae_race.ipynb #a6c1a916
+# %% ../../nbs/5_results/53a_sae_race.ipynb #82833588
 import contextlib
 import importlib.util
 import io
@@ -20,11 +20,11 @@ from ..atlas.sae_training import fit_with_saelens
 from ncm_lib.atlas.sparse_training import (
     Weights,
     fit_top_k,
-    has_fast_bfloat16,
     initial_weights,
     rate_factor,
     shuffled_batches,
 )
+from ..core.devices import has_fast_bfloat16
 
 # %% ../../nbs/5_results/53a_sae_race.ipynb #b1368e6f
 Trained = Callable[[Tensor], tuple[Tensor, Tensor]]  # tokens -> (their latents, their reconstruction)
