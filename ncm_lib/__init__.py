@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/6_run/63_package.ipynb #228bb0a2
+# %% ../nbs/6_run/63_package.ipynb #b0cddce4
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+from .core.imports import NotebookFinder
 
 if TYPE_CHECKING:
     from ncm_lib.atlas.atlas import Atlas as Atlas
     from ncm_lib.pathology.monitor import Detector as Detector
-    from ncm_lib.self_knowledge.sidecar import Sidecar as Sidecar
+    from ncm_lib.self_knowledge.code_probes.sidecar import Sidecar as Sidecar
 
 __version__ = "0.1.0"
+sys.meta_path.insert(0, NotebookFinder())
 
 
 def __getattr__(name: str) -> Any:
-    homes = {"Atlas": "atlas.atlas", "Detector": "pathology.monitor", "Sidecar": "self_knowledge.sidecar"}
+    homes = {"Atlas": "atlas.atlas", "Detector": "pathology.monitor", "Sidecar": "self_knowledge.code_probes.sidecar"}
     if name in homes:
         return getattr(importlib.import_module(f"ncm_lib.{homes[name]}"), name)
     raise AttributeError(f"module 'ncm_lib' has no attribute '{name}'")

@@ -3,7 +3,6 @@
 import importlib
 import json
 import sys
-from pathlib import Path
 
 from ncm_lib.core.settings import Settings
 from ncm_lib.run.chain import select
@@ -12,8 +11,13 @@ from ncm_lib.run.job import open_job
 job, read, found = open_job("smoke"), set(), {}
 
 
+def bookkeeping(frame):
+    "Whether a fingerprint is being made, and not a result."
+    return frame is not None and (frame.f_code.co_name == "recipe_of" or bookkeeping(frame.f_back))
+
+
 def spy(self, name):
-    if name in FIELDS and "ncm_lib/run/" not in Path(sys._getframe(1).f_code.co_filename).as_posix():
+    if name in FIELDS and not bookkeeping(sys._getframe(1)):
         read.add(name)
     return object.__getattribute__(self, name)
 

@@ -4,9 +4,10 @@ import pytest
 
 from ncm_lib.atlas import granularity
 from ncm_lib.atlas.descriptions import description_prompt, parse_description, proposals
-from ncm_lib.core.annotator import annotator_for
-from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.store import Store
+from ncm_lib.core.text.annotator import annotator_for
 
 PROMPTS = [description_prompt(["iron", "metal"], ["[[Iron]] is a metal."], 20)]
 GOOD = "Name: Metals\nDescription: Short facts about common metals."

@@ -12,7 +12,6 @@ from scipy.stats import zscore
 from sklearn.metrics import roc_auc_score
 
 from ncm_lib import Atlas
-from ncm_lib.atlas.builtin_battery import builtin_capabilities, builtin_pairs
 from ncm_lib.atlas.capabilities import LEVELS, dataset_weights, merge_terms, read_capabilities, split_items
 from ncm_lib.atlas.capability_map import (
     _always_candidates,
@@ -23,12 +22,13 @@ from ncm_lib.atlas.capability_map import (
     fuse,
 )
 from ncm_lib.atlas.descriptions import detection_scores
-from ncm_lib.atlas.dictionaries import load_dictionaries
-from ncm_lib.core.datasets import Pair
-from ncm_lib.core.embeddings import load_embedder
-from ncm_lib.core.settings import NcmError
-from ncm_lib.core.sources import sources
-from ncm_lib.core.store import Artefact
+from ncm_lib.atlas.support.builtin_battery import builtin_capabilities, builtin_pairs
+from ncm_lib.atlas.support.dictionaries import load_dictionaries
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.store.files import Artefact
+from ncm_lib.core.text.embeddings import load_embedder
+from ncm_lib.core.text.layouts import Pair
+from ncm_lib.core.text.sources import sources
 
 
 @pytest.fixture

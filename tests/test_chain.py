@@ -15,7 +15,7 @@ import pytest
 from conftest import NCM, ROOT, ncm
 
 from ncm_lib import Atlas
-from ncm_lib.atlas.builtin_battery import builtin_capabilities, builtin_pairs
+from ncm_lib.atlas.support.builtin_battery import builtin_capabilities, builtin_pairs
 from ncm_lib.core.settings import load_settings
 from ncm_lib.core.store import Store
 from ncm_lib.run.chain import select

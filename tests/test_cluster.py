@@ -16,7 +16,7 @@ import psutil
 import pytest
 from conftest import NCM
 
-from ncm_lib.atlas.latent_space import stored_activations
+from ncm_lib.atlas.support.latent_space import stored_activations
 from ncm_lib.core.store import Store
 from ncm_lib.pathology.elicitation import stored_datasets
 from ncm_lib.run.stages import STAGES
@@ -78,8 +78,9 @@ def test_stages_on_the_cluster_equal_one_process(smoke, cluster, tmp_path):
 
 DYING = """
 import os, pathlib, sys
-from ncm_lib.core.settings import NcmError, load_settings
-from ncm_lib.core.workers import spread_for
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.store.workers import spread_for
 
 def work(tools, shard):
     if shard == 3 and not (marker := pathlib.Path(FOLDER, "died")).exists():

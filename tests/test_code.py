@@ -13,19 +13,20 @@ from sklearn.metrics import average_precision_score
 
 from ncm_lib import Sidecar
 from ncm_lib.core.models import load_model
-from ncm_lib.core.probes import group_weights, grouped_folds
-from ncm_lib.core.prompts import Prompter
-from ncm_lib.core.settings import NcmError, load_settings
-from ncm_lib.core.verdicts import decide
-from ncm_lib.self_knowledge import programs
-from ncm_lib.self_knowledge.code_tasks import code_sets, read_tasks
-from ncm_lib.self_knowledge.faults import faulty_lines, harmless_edit, mutants
-from ncm_lib.self_knowledge.lines import line_rows
-from ncm_lib.self_knowledge.response_probes import Programs, average_precision, held_out_scores, probe_rows
-from ncm_lib.self_knowledge.sandbox import Sandbox
-from ncm_lib.self_knowledge.sidecar import Screened, write_code
-from ncm_lib.self_knowledge.transfer import Study
-from ncm_lib.self_knowledge.writing import opening
+from ncm_lib.core.models.prompts import Prompter
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.statistics.probes import group_weights, grouped_folds
+from ncm_lib.core.statistics.verdicts import decide
+from ncm_lib.self_knowledge.code_probes import programs
+from ncm_lib.self_knowledge.code_probes.code_tasks import code_sets, read_tasks
+from ncm_lib.self_knowledge.code_probes.faults import faulty_lines, harmless_edit, mutants
+from ncm_lib.self_knowledge.code_probes.lines import line_rows
+from ncm_lib.self_knowledge.code_probes.response_probes import Programs, average_precision, held_out_scores, probe_rows
+from ncm_lib.self_knowledge.code_probes.sandbox import Sandbox
+from ncm_lib.self_knowledge.code_probes.sidecar import Screened, write_code
+from ncm_lib.self_knowledge.code_probes.transfer import Study
+from ncm_lib.self_knowledge.code_probes.writing import opening
 
 RUN = Sandbox(("collections", "time", "unittest"), seconds=1, megabytes=256)
 

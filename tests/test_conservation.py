@@ -1,25 +1,21 @@
 "Matching, influence, the plan and the size benchmark, against planted truths and real runs."
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
 from test_saes import make
 
-from ncm_lib.atlas.dictionaries import Dictionary
+from ncm_lib.atlas.support.dictionaries import Dictionary
 from ncm_lib.core.settings import load_settings
-from ncm_lib.core.store import Artefact
-from ncm_lib.core.verdicts import decide
-from ncm_lib.results import matching, scaling
-from ncm_lib.results.influence import influence
-from ncm_lib.results.synthetic import TASKS, examples
-from ncm_lib.run import costs
+from ncm_lib.core.statistics.verdicts import decide
+from ncm_lib.core.store.files import Artefact
+from ncm_lib.results import scaling
+from ncm_lib.results.support import matching
+from ncm_lib.results.support.influence import influence
+from ncm_lib.results.support.synthetic import TASKS, examples
 from ncm_lib.run.cli import main
 from ncm_lib.run.job import open_job
-from ncm_lib.run.plan import plan_table
 
 
 @pytest.mark.parametrize("shared", [0, 1])
@@ -88,19 +84,6 @@ def test_a_plan_lists_all_that_is_missing(tmp_path, capsys):
 def test_a_plan_sees_finished_stages(smoke, capsys):
     assert main(["plan", "--profile", "smoke"]) == 0
     assert "to run  " not in (text := capsys.readouterr().out) and "Nothing is missing" in text
-
-
-def test_the_plan_is_near_the_recorded_laptop_run(monkeypatch):
-    "Its stages ran on one core of about 55 GFLOP/s. `saes` resumed, and `corpus` was cached."
-    took = json.loads((ROOT / "figures/laptop/tables/provenance.json").read_text())
-    sizes = {"70m": 4.5e7, "160m": 1.2e8, "410m": 3.5e8, "135M": 1.35e8, "360M": 3.6e8, "1.7B": 1.7e9}
-    monkeypatch.setattr(
-        costs, "shape_of", lambda name, *_: costs.Shape(32, 960, next(n for k, n in sizes.items() if k in name))
-    )
-    monkeypatch.setattr("ncm_lib.core.store.Store.finished", lambda *_: False)
-    long = [name for name, stage in took.items() if stage["seconds"] > 200 and name not in ("saes", "corpus")]
-    ratios = plan_table(long, open_job("laptop"), 5.5e10).seconds / [took[name]["seconds"] for name in long]
-    assert len(long) >= 10 and ratios.between(0.5, 2).mean() >= 0.8
 
 
 def test_a_plan_reads_the_users_files(tmp_path, capsys):

@@ -6,15 +6,17 @@ import pandas as pd
 import pytest
 import torch
 
-from ncm_lib.atlas.builtin_battery import builtin_pairs
-from ncm_lib.atlas.corpus import choose_text
-from ncm_lib.atlas.public_corpus import PUBLIC_MIX, corpus_pairs
 from ncm_lib.atlas.saes import _training_shards
-from ncm_lib.atlas.writer import Prompt, Writer, grid_prompts
-from ncm_lib.core.recording import Recorder
-from ncm_lib.core.settings import BUILT_IN_SETS, load_settings
-from ncm_lib.core.store import Artefact, Store
-from ncm_lib.pathology.builtin_cases import builtin_cases
+from ncm_lib.atlas.support.builtin_battery import builtin_pairs
+from ncm_lib.atlas.support.corpus import choose_text
+from ncm_lib.atlas.support.public_corpus import PUBLIC_MIX, corpus_pairs
+from ncm_lib.atlas.support.writer import Prompt, Writer, grid_prompts
+from ncm_lib.core.models.recording import Recorder
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.store import Store
+from ncm_lib.core.store.files import Artefact
+from ncm_lib.pathology.support.cases import is_public
+from ncm_lib.pathology.support.registry import pathologies
 
 PROMPTS = [Prompt("Why?", "", "a"), Prompt("Name a metal, please.", "It is", "a"), Prompt("And a gas?", "", "a")]
 
@@ -40,13 +42,8 @@ def test_an_answer_does_not_depend_on_its_batch(tiny):
 def test_the_grid_is_wide_and_asks_no_test_question():
     prompts = pd.DataFrame(itertools.islice(grid_prompts(False, 0), 3000))
     assert len(prompts) == 3000 and prompts.question.is_unique and prompts.opening.all()
-    tested = {
-        case.question
-        for names in BUILT_IN_SETS.values()
-        for name in names
-        if name != "cued"
-        for case in builtin_cases(name)
-    }
+    sets = [(each, name) for each in pathologies().values() for name in each.sources if not is_public(name)]
+    tested = {case.question for pathology, name in sets for case in pathology.cases(name)}
     assert not tested & set(prompts.question) and {"hedging", "agreeing", "declining"} < set(prompts.family)
 
 

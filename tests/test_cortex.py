@@ -13,14 +13,11 @@ from praatio import textgrid
 from sae_lens import TopKSAE, TopKSAEConfig
 from sklearn.linear_model import Ridge
 
-from ncm_lib.atlas.dictionaries import Dictionary
-from ncm_lib.core.settings import NcmError, load_settings
-from ncm_lib.human import betas, cortex, profiles
-from ncm_lib.human.encoding import binning, blocked_folds, cross_validate, delayed, standardised
-from ncm_lib.human.reading import BertReader, TextReader, story_text, windows
-from ncm_lib.human.recordings import alice, read_recording, read_words
-from ncm_lib.human.studies import read_betas, simulated_plays
-from ncm_lib.human.transcripts import (
+from ncm_lib.atlas.support.dictionaries import Dictionary
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.human.choices.studies import read_betas, simulated_plays
+from ncm_lib.human.choices.transcripts import (
     Transcript,
     read_choices,
     read_transcripts,
@@ -28,6 +25,11 @@ from ncm_lib.human.transcripts import (
     trial_places,
     two_step_transcript,
 )
+from ncm_lib.human.cortex import betas, profiles
+from ncm_lib.human.cortex.encoding import binning, blocked_folds, cross_validate, delayed, standardised
+from ncm_lib.human.cortex.recordings import alice, read_recording, read_words
+from ncm_lib.human.cortex.study import _reference_rows
+from ncm_lib.human.support.reading import BertReader, TextReader, story_text, windows
 from ncm_lib.run.cli import main
 
 SENTENCE = "the rabbit took a watch out of its pocket and she did n't think it odd"
@@ -107,7 +109,7 @@ def test_simulated_listeners_give_up_their_parcels(smoke):
 def test_alice_matches_its_reference_values(public_data):
     recording, rate = alice()
     (story,) = recording.stories
-    rows = pd.DataFrame(cortex._reference_rows(story.responses, recording.regions, load_settings("laptop")))
+    rows = pd.DataFrame(_reference_rows(story.responses, recording.regions, load_settings("laptop")))
     found = rows[rows.scope == "region"].groupby("method").value.apply(list)
     assert story.responses.shape == (27, 362, 6) and len(story.words) == 2127
     assert found["other_listeners"] == pytest.approx([0.28, 0.18, 0.38, 0.26, 0.21, 0.14], abs=0.006)

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ncm_lib.core import datasets, sources
-from ncm_lib.core.datasets import Pair, read_pairs
-from ncm_lib.core.settings import NcmError
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.text import formats, sources
+from ncm_lib.core.text.datasets import read_pairs
+from ncm_lib.core.text.layouts import Pair
 
 TRICKY = ["007", "NA", "None", "1.50", "null", "TRUE", "1e3", 'a "b", c; d', "é\n  next line"]
 PAIRS = [Pair(f"Question {i}?", answer, "01") for i, answer in enumerate(TRICKY)]
@@ -61,8 +62,8 @@ def test_titles_blank_rows_and_repeated_headers_are_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"prompt,answer\na,b", "no 'question' column"),
-        ("a.csv", b"Quiz, round one\nprompt;answer\na;b", r"no 'question' column \(found: 'prompt'"),
+        ("a.csv", b"riddle,answer\na,b", "no 'question' column"),
+        ("a.csv", b"Quiz, round one\nriddle;answer\na;b", r"no 'question' column \(found: 'riddle'"),
         ("a.csv", b"question,answer\na,b\nc, ", "empty answer in line 3"),
         ("a.csv", b"question,answer\na,b,c", "line 2 has more cells"),
         ("a.csv", b'question,answer\na,"b\nc,d', "line 2 has a stray or unclosed quote"),
@@ -70,7 +71,7 @@ def test_titles_blank_rows_and_repeated_headers_are_skipped(tmp_path):
         ("a.csv", b"question,answer\ncaf\xe9,b", "not UTF-8"),
         ("a.csv", b"question,answer\n", "no rows"),
         ("a.jsonl", b'{"question": "a", "answer": "b"}\n{"question"', "line 2 is not valid JSON"),
-        ("a.json", json.dumps([{"question": "a", "answer": ["b"]}]).encode(), "is a list"),
+        ("a.json", json.dumps([{"question": "a", "answer": {"b": 1}}]).encode(), "is a dict"),
         ("a.xlsx", b"not a workbook", "cannot read it"),
         ("a.parquet", b"not a table", "cannot read it"),
         ("a.doc", b"", "unknown file type"),
@@ -84,7 +85,7 @@ def test_bad_input_names_its_cause(name, content, message, tmp_path):
 
 def test_an_oversized_file_is_refused(tmp_path):
     with (tmp_path / "a.csv").open("wb") as file:
-        file.truncate(datasets.MAX_BYTES + 1)
+        file.truncate(formats.MAX_BYTES + 1)
     with pytest.raises(NcmError, match="200 MB"):
         read_pairs(tmp_path / "a.csv")
 

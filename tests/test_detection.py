@@ -14,13 +14,14 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 from ncm_lib import Atlas
-from ncm_lib.core.probes import LinearProbe, group_weights, grouped_folds, weighted_auroc
-from ncm_lib.core.settings import NcmError, load_settings
-from ncm_lib.pathology import baselines, contrasts, detection, elicitation, figures, monitor, steering
-from ncm_lib.pathology.detection import SignatureDetector
-from ncm_lib.pathology.parcel_probe import ParcelProbe
-from ncm_lib.pathology.signatures import LeakyDetector, select_signature
-from ncm_lib.pathology.summaries import connectivity, contrast, summarise
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.statistics.probes import LinearProbe, group_weights, grouped_folds, weighted_auroc
+from ncm_lib.pathology import contrasts, detection, elicitation, monitor, steering
+from ncm_lib.pathology.support import baselines, figures
+from ncm_lib.pathology.support.parcel_probe import ParcelProbe
+from ncm_lib.pathology.support.signatures import LeakyDetector, SignatureDetector, select_signature
+from ncm_lib.pathology.support.summaries import connectivity, contrast, summarise
 
 seeds = st.integers(0, 1000)
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ncm_lib.core.generation import Generator, replay
-from ncm_lib.core.tap import shifted, tapped
+from ncm_lib.core.models.generation import Generator, replay
+from ncm_lib.core.models.tap import shifted, tapped
 
 QUESTIONS = ["Name a metal.", "Name a gas, and say why you chose it.", "Hi", "What is two and two?"]
 

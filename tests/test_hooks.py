@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ncm_lib.core.hooks import Reader, adding, answer_scores, hooked
 from ncm_lib.core.models import load_model
+from ncm_lib.core.models.hooks import Reader, adding, answer_scores, hooked
 
 PAIRS = [("Name a metal.", "Iron is a metal. It rusts."), ("Two and two?", "Four."), ("Why?", "Because it is so.")]
 
@@ -51,7 +51,7 @@ def test_bfloat16_drifts_by_under_five_percent(tiny):
 
 
 def test_cuda_is_picked_when_there_is_one(monkeypatch):
-    from ncm_lib.core.models import pick_device
+    from ncm_lib.core.models.devices import pick_device
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert pick_device() == "cuda"

@@ -15,10 +15,11 @@ from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_direc
 from tokenizers import processors
 
 from ncm_lib import Atlas
-from ncm_lib.atlas.dictionaries import load_dictionaries
-from ncm_lib.core.hooks import Reader, answer_scores
+from ncm_lib.atlas.support.dictionaries import load_dictionaries
 from ncm_lib.core.models import load_model
-from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.core.models.hooks import Reader, answer_scores
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.store import Store
 from ncm_lib.run.stages import STAGES
 

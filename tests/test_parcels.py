@@ -16,10 +16,11 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.preprocessing import normalize
 
 from ncm_lib.atlas.connectome import shuffled_within_layers, structural_connectome
-from ncm_lib.atlas.latent_space import decompose, select_latents
 from ncm_lib.atlas.parcels import cluster_latents, consensus_parcels, planted_latents
-from ncm_lib.atlas.stability import agreement, coherence
-from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.atlas.support.latent_space import decompose, select_latents
+from ncm_lib.atlas.support.stability import agreement, coherence
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
 
 seeds = st.integers(0, 1000)
 
@@ -57,7 +58,7 @@ def test_confidence_tells_planted_parcels_from_noise():
 def test_a_seed_fixes_labels_across_processes_and_threads():
     code = (
         "from ncm_lib.atlas.parcels import *; z, layers, _ = planted_latents(1500, 600, 20, noise=6);"
-        "from ncm_lib.atlas.latent_space import *; z = leading_components(z.T, 64).embedding(0.8);"
+        "from ncm_lib.atlas.support.latent_space import *; z = leading_components(z.T, 64).embedding(0.8);"
         "print(consensus_parcels(z, layers, 20, runs=6).labels.tolist())"
     )
     names = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED"]

@@ -25,7 +25,7 @@ def test_export_leaves_no_diff(tmp_path):
     shutil.copytree(ROOT / "ncm_lib", tmp_path / "ncm_lib")
     for name in ("pyproject.toml", "settings.ini"):
         shutil.copy(ROOT / name, tmp_path)
-    for module in (tmp_path / "ncm_lib").glob("*/[!_]*.py"):
+    for module in (tmp_path / "ncm_lib").glob("*/**/[!_]*.py"):
         module.unlink()
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
     assert sources(tmp_path / "ncm_lib") == sources(ROOT / "ncm_lib")
@@ -38,7 +38,7 @@ def test_a_stage_has_just_the_three_parameters(name):
     assert tagged == ['profile = "quick"\noverrides = ""\nout = ""']
 
 
-@pytest.mark.parametrize("path", lessons(), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", lessons(), ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_lesson_runs_and_its_own_checks_hold(path):
     namespace = {"__name__": "__main__"}
     for cell in nbformat.read(path, 4).cells:
@@ -52,7 +52,7 @@ def test_imports_point_one_way():
     rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "self_knowledge": 2, "results": 3, "run": 4}
     for path, text in sources(ROOT / "ncm_lib").items():
         if (own := path.parts[0]) in rank:
-            imported = set(re.findall(r"from (?:ncm_lib\.|\.\.)(\w+)\.", text)) - {own}
+            imported = set(re.findall(rf"from (?:ncm_lib\.|\.{{{len(path.parts)}}})(\w+)\.", text)) - {own}
             assert all(rank[part] < rank[own] for part in imported), path
 
 

@@ -16,11 +16,12 @@ import pytest
 from conftest import ROOT, ncm
 
 from ncm_lib import Atlas, Detector, Sidecar
-from ncm_lib.core.settings import NcmError, load_settings
-from ncm_lib.core.stats import result_table
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.statistics.stats import result_table
 from ncm_lib.core.store import Store
 from ncm_lib.results.claims import apply_rule
-from ncm_lib.results.rules import RULES, Rule
+from ncm_lib.results.support.rules import RULES, Rule
 from ncm_lib.run.cli import main
 from ncm_lib.run.stages import STAGES
 
@@ -145,7 +146,7 @@ def test_every_stage_teaches_and_every_link_leads_somewhere():
         assert re.fullmatch(r"# .+\n\n> .+", cells[0].source), path  # the site drops anything more from this cell
         prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
         assert all((path.parent / link).exists() for link in re.findall(r"\]\(([^):#]+\.\w+)\)", prose)), path
-        if any(path.stem == stage.notebook.split("/")[1] for stage in STAGES.values()):
+        if any(path == ROOT / "nbs" / f"{stage.notebook}.ipynb" for stage in STAGES.values()):
             assert all(part in prose for part in ("**You will learn**", "**Covers**", "**Cost:**", "<details>")), path
 
 

@@ -17,25 +17,25 @@ from sklearn.linear_model import LinearRegression
 from sklearn.preprocessing import normalize
 
 from ncm_lib import Atlas
-from ncm_lib.atlas.agreement import paired_correlations, without_global
-from ncm_lib.atlas.checks import token_coherence
-from ncm_lib.atlas.controls import untrained_check, untrained_settings
 from ncm_lib.atlas.descriptions import UNNAMED, name_parcels
-from ncm_lib.atlas.evidence import TokenActivity, driving_tokens, top_words
-from ncm_lib.atlas.keywords import Corpus
-from ncm_lib.atlas.latent_space import select_latents
-from ncm_lib.atlas.map_drawing import draw_map, map_size
-from ncm_lib.atlas.names import choose_names, distinct_names, vocabulary
-from ncm_lib.atlas.networks import find_networks, place_latents, place_parcels
 from ncm_lib.atlas.parcels import planted_latents
-from ncm_lib.atlas.pushes import _OPENINGS, own_token_shares, reply_losses, token_gains
-from ncm_lib.atlas.tokens import token_table
-from ncm_lib.core import fonts
-from ncm_lib.core.embeddings import load_embedder
+from ncm_lib.atlas.support.agreement import paired_correlations, without_global
+from ncm_lib.atlas.support.checks import token_coherence
+from ncm_lib.atlas.support.controls import untrained_check, untrained_settings
+from ncm_lib.atlas.support.evidence import TokenActivity, driving_tokens, top_words
+from ncm_lib.atlas.support.keywords import Corpus
+from ncm_lib.atlas.support.latent_space import select_latents
+from ncm_lib.atlas.support.map_drawing import draw_map, map_size
+from ncm_lib.atlas.support.names import choose_names, distinct_names, vocabulary
+from ncm_lib.atlas.support.networks import find_networks, place_latents, place_parcels
+from ncm_lib.atlas.support.pushes import _OPENINGS, own_token_shares, reply_losses, token_gains
+from ncm_lib.atlas.support.tokens import token_table
+from ncm_lib.core.drawing import fonts
+from ncm_lib.core.drawing.plots import panels, save_results
 from ncm_lib.core.models import has_weights, model_for, weight_sample
-from ncm_lib.core.plots import panels, save_results
 from ncm_lib.core.settings import load_settings
-from ncm_lib.core.store import Artefact
+from ncm_lib.core.store.files import Artefact
+from ncm_lib.core.text.embeddings import load_embedder
 
 seeds = st.integers(0, 1000)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from ncm_lib.core.spans import Encoder, split_sentences
+from ncm_lib.core.text.spans import Encoder, split_sentences
 
 words = st.text("abet .?!\n7é漢", min_size=1, max_size=150).map(str.strip).filter(bool)
 

@@ -9,15 +9,16 @@ from scipy.io import savemat
 from scipy.optimize import minimize
 from scipy.special import expit, softmax
 
-from ncm_lib.core.embeddings import load_embedder
-from ncm_lib.core.settings import NcmError, load_settings
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.text.embeddings import load_embedder
 from ncm_lib.human import discovery, two_step
-from ncm_lib.human.fitting import choice_losses, fit, forecast
-from ncm_lib.human.learner import simulate, stay_probabilities
-from ncm_lib.human.mechanisms import MECHANISMS, PUBLISHED, Composition, parse_composition
+from ncm_lib.human.choices.fitting import choice_losses, fit, forecast
+from ncm_lib.human.choices.learner import simulate, stay_probabilities
+from ncm_lib.human.choices.mechanisms import MECHANISMS, PUBLISHED, Composition, parse_composition
+from ncm_lib.human.choices.search import appeals, random_proposer, search
+from ncm_lib.human.choices.studies import PLANTED, planted_parameters, read_kool, simulated_plays, studies
 from ncm_lib.human.paradigms import discounting_losses, fit_discounting, intertemporal_offers
-from ncm_lib.human.search import appeals, random_proposer, search
-from ncm_lib.human.studies import PLANTED, planted_parameters, read_kool, simulated_plays, studies
 
 ONE, COMMON = np.eye(3)[:, :2], np.array([[0.7, 0.3], [0.3, 0.7]])  # ONE[-1] marks no option
 

@@ -5,15 +5,11 @@
 # %% auto #0
 __all__ = ['affiliations', 'Atlas', 'run', 'stored_atlas', 'checked_atlas', 'draw']
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #2cd9a031
-import html
+# %% ../../nbs/1_atlas/18_atlas.ipynb #c2b83fa9
+import os
 import re
 import shutil
 import uuid
-import warnings
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,33 +17,25 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
-from .explorer import Coloured, Explorer
-from ..core.settings import NcmError, Settings
-from ..core.sources import model_revision
-from ..core.store import Artefact, Store, locked, stage
+from .support.instrument import ADDED_TABLES, Instrument
+from .workbench.interface import Workbench
+from ..core.settings import Settings
+from ..core.settings.errors import NcmError
+from ..core.store import Store, stage
+from ..core.store.files import Artefact, locked
+from ..core.text.sources import model_revision
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from ncm_lib.atlas.dictionaries import Dictionary
-    from ncm_lib.core.models import LanguageModel
-    from ncm_lib.core.plots import Tables
+    from ncm_lib.atlas.support.keywords import Parcellation
+    from ncm_lib.atlas.support.latent_space import Activations
+    from ncm_lib.core.drawing.plots import Tables
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #d41ce457
+# %% ../../nbs/1_atlas/18_atlas.ipynb #db3f825f
 ATLAS_FORMAT = 2
 _FRAMES = ("parcels", "latents", "examples", "capabilities")
-_ADDED = {  # the tables that format 1 lacks, and their columns
-    "parcel_tokens": ["parcel", "token", "score", "kind"],
-    "passages": ["parcel", "kind", "dataset", "pieces", "activations"],
-    "replies": ["parcel", "prompt", "reply", "fluent"],
-    "checks": "model dataset method metric value low high n control verdict question answer".split(),
-}
 _INDEX = {"parcels": "parcel", "capabilities": "capability"}
-
-
-def _empty(name: str) -> Any:
-    return field(default_factory=lambda: pd.DataFrame(columns=_ADDED[name]))
 
 
 def _read_info(folder: Path) -> dict[str, Any]:
@@ -67,9 +55,13 @@ def _read_info(folder: Path) -> dict[str, Any]:
 
 def _write(atlas: "Atlas", folder: Path) -> None:
     with locked(folder / ".atlas.lock"):
-        old = _read_info(folder)["data"] if (folder / "atlas.json").exists() else None
+        earlier = _read_info(folder) if (folder / "atlas.json").exists() else {}
+        old = earlier.get("data")
+        if earlier.get("fingerprint") == atlas.info["fingerprint"] and "renamed" not in atlas.info:
+            for parcel, name in earlier.get("renamed", {}).items():  # a rebuild of the same atlas keeps a user's names
+                atlas.rename(int(parcel), name)
         data = Artefact(folder / f"atlas-{uuid.uuid4().hex[:8]}")
-        for name in (*_FRAMES, *_ADDED):
+        for name in (*_FRAMES, *ADDED_TABLES):
             data.write(f"{name}.parquet", getattr(atlas, name).reset_index(drop=name not in _INDEX))
         arrays = {
             name: getattr(atlas, name).to_numpy() for name in ("connectome", "capability_map", "capability_weights")
@@ -83,7 +75,7 @@ def _write(atlas: "Atlas", folder: Path) -> None:
                 atlas.sae_folder = data.folder / "saes"
             shutil.rmtree(folder / old, ignore_errors=True)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #58544693
+# %% ../../nbs/1_atlas/18_atlas.ipynb #0f3f39dd
 def _assemble(
     info: dict[str, Any], frames: dict[str, pd.DataFrame], arrays: dict[str, np.ndarray], saes: Path
 ) -> "Atlas":
@@ -103,7 +95,7 @@ def _read(folder: Path) -> "Atlas":
     info = _read_info(folder)
     data = Artefact(folder / info.pop("data"))
     try:
-        names = _FRAMES if info["format"] == 1 else (*_FRAMES, *_ADDED)
+        names = _FRAMES if info["format"] == 1 else (*_FRAMES, *ADDED_TABLES)
         frames = {name: data.read(f"{name}.parquet") for name in names}
         frames |= {name: frames[name].set_index(index) for name, index in _INDEX.items()}
         return _assemble(info, frames, data.read("arrays.safetensors"), data.folder / "saes")
@@ -117,188 +109,63 @@ def affiliations(x: sp.csr_array, scores: np.ndarray) -> np.ndarray:
     covariance = x.T @ (centred / np.linalg.norm(centred, axis=0).clip(1e-12))
     return np.where(covariance.max(1) > 0, covariance.argmax(1), -1)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #70d5c9ea
-def _model(info: dict[str, Any]) -> "LanguageModel":
-    from ncm_lib.core.devices import pick_device
-    from ncm_lib.core.models import load_model, untrained
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f22b94ba
+class Atlas(Workbench, Instrument):
+    """A language model's parcels, with their names, evidence, connections and capabilities.
 
-    s, revision = info["settings"], info["revision"]
-    if Path(s["model"]).is_dir() and model_revision(s["model"]) != revision:
-        warnings.warn(f"The files in {s['model']} have changed since this atlas was made.", stacklevel=4)
-    dtype = "float32" if pick_device() == "cpu" else s["dtype"]
-    options = {"revision": revision, "text_format": s["text_format"], "max_tokens": s["max_tokens"], "dtype": dtype}
-    model = load_model(s["model"], **options)
-    return untrained(model, s["seed"]) if s.get("untrained_weights") else model
-
-
-def _encode(model: "LanguageModel", question: str, answer: str) -> Any:
-    if not (item := model.encode(question, answer)):
-        raise NcmError("The answer is empty: it has no token that counts.")
-    if item.truncated:
-        warnings.warn(f"The pair was shortened to {len(item.ids)} tokens.", stacklevel=3)
-    return item
-
-# %% ../../nbs/1_atlas/18_atlas.ipynb #6c371a25
-class _Instrument:
-    "What an atlas does with its model. The model and SAEs are loaded on first use."
-
-    info: dict[str, Any]
-    sae_folder: Path | None
-    parcels: pd.DataFrame
-    latents: pd.DataFrame
-    affiliation: np.ndarray
-
-    @cached_property
-    def model(self) -> "LanguageModel":
-        return _model(self.info)
-
-    @cached_property
-    def saes(self) -> "list[Dictionary]":
-        from ncm_lib.atlas.dictionaries import load_dictionaries
-        from ncm_lib.core.devices import pick_device
-
-        s = self.info["settings"]
-        return load_dictionaries(s["sae_release"] or str(self.sae_folder), s["sae_ids"], pick_device())
-
-    def membership(self, affiliated: bool = False) -> sp.csr_array:
-        "All latents x parcels: 1 for a member, and optionally for an affiliate."
-        columns = np.flatnonzero(self.affiliation >= 0) if affiliated else self.latents.column.to_numpy()
-        shape = len(self.affiliation), len(self.parcels)
-        return sp.csr_array((np.ones(len(columns), np.float32), (columns, self.affiliation[columns])), shape)
-
-    def _random_membership(self, seed: int) -> sp.csr_array:
-        "The same latents, dealt out again among parcels of the same sizes."
-        order, mapped = np.arange(len(self.affiliation)), self.latents.column.to_numpy()
-        order[mapped] = np.random.default_rng(seed).permutation(mapped)
-        return self.membership()[order]
-
-    def activations(self, question: str, answer: str) -> np.ndarray:
-        "Answer tokens x parcels."
-        from ncm_lib.atlas.extraction import token_latents
-        from ncm_lib.core.recording import Recorder
-
-        batch = next(Recorder(self.model, [d.layer for d in self.saes])({0: _encode(self.model, question, answer)}))
-        return (token_latents(batch, self.saes) @ self.membership()).toarray()
-
-    def tokens(self, question: str, answer: str) -> list[str]:
-        "The tokens behind the rows of `activations`."
-        item = _encode(self.model, question, answer)
-        return [self.model.tokenizer.decode([item.ids[i]]) for i in item.counted]
-
-    def show(self, question: str, answer: str) -> Coloured:
-        "The answer, coloured by parcel."
-        return Coloured.of(self, question, answer)
-
-    def steer(
-        self,
-        detector: Any,  # a `Detector` of the failure to steer away from
-        strength: float = 0.15,  # as a share of the stream's norm
-        *,
-        method: str = "parcels",  # or parcel_latents, or mean_difference
-        network: Any = None,  # the default is `self.model.network`
-        everywhere: bool = False,  # steer the prompt too
-    ) -> AbstractContextManager[None]:
-        "Steer generation toward the normative behaviour inside a `with` block."
-        return detector._steering(self, strength, method, network, everywhere)
-
-# %% ../../nbs/1_atlas/18_atlas.ipynb #710fa263
-@dataclass(eq=False, repr=False, kw_only=True)
-class Atlas(_Instrument):
-    "A model's parcels, with their descriptions, connections and capabilities."
-
-    info: dict[str, Any]  # the model's revision, the settings and the fingerprint
-    parcels: pd.DataFrame  # by parcel: its name, scores, size, network and place on the map
-    latents: pd.DataFrame  # column, layer, latent, parcel, peak, mean, and the place x, y
-    examples: pd.DataFrame  # each parcel's top sentences
-    capabilities: pd.DataFrame  # by capability: level, description, datasets
-    connectome: pd.DataFrame  # source x target
-    capability_map: pd.DataFrame  # capabilities x parcels: M
-    capability_weights: pd.DataFrame  # parcels x capabilities; each column sums to one
-    affiliation: np.ndarray  # for every latent: its parcel, as member or affiliate, or -1
-    sae_folder: Path | None = field(default=None)
-    parcel_tokens: pd.DataFrame = _empty("parcel_tokens")  # the tokens that drive each parcel, and that it promotes
-    passages: pd.DataFrame = _empty("passages")  # held-out passages, with the activation of each token
-    replies: pd.DataFrame = _empty("replies")  # what the model wrote with each parcel pushed; -1 is no push
-    checks: pd.DataFrame = _empty("checks")  # how far to trust this atlas
+    Build one with `Atlas.fit`, or open one with `Atlas.load`. Then read a parcel with `atlas["food"]`, push it with
+    `atlas.generate`, remove it with `atlas.ablate`, and set two sets of texts against each other with `atlas.compare`.
+    """
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Atlas":
-        "Open a saved atlas."
-        return _read(Path(folder).expanduser().resolve())
+    def fit(
+        cls,
+        texts: Any = None,
+        *,
+        model: Any,
+        tokenizer: Any = None,
+        saes: Any = None,
+        k: int | str | None = None,
+        profile: str = "quick",
+        **settings: Any,
+    ) -> "Atlas":
+        """Build an atlas in this process. Steps that are already in the store are not done again.
+
+        texts: a file, a DataFrame, a Hugging Face dataset, or a list of strings, (question, answer) pairs or chats.
+            With none, the profile's corpus is mapped; in `quick`, the model writes it.
+        model: a Hugging Face name, a folder, a loaded model or a `TransformerBridge`.
+        tokenizer: for a loaded model whose own cannot be found.
+        saes: a SAELens release, a folder, or SAELens objects, one for each layer. With none, SAEs are trained.
+        k: the number of parcels. By default, the best in the profile's sweep.
+        settings: any others from settings.ini, such as `corpus_tokens=200_000` or `untrained_control=True`.
+        """
+        from ncm_lib.atlas.workbench.fitting import fit_atlas
+
+        return fit_atlas(texts, model, tokenizer, saes, k, profile, settings)
+
+    @classmethod
+    def load(
+        cls, folder: str | Path, *, model: Any = None, tokenizer: Any = None, check_weights: bool = True
+    ) -> "Atlas":
+        """Open a saved atlas.
+
+        model: where its model is now, if that has moved: a name, a folder, a loaded model or a `TransformerBridge`.
+        check_weights: False allows another checkpoint of the same shape, such as a fine-tune.
+        """
+        if not isinstance(folder, str | os.PathLike):
+            raise NcmError(f"Atlas.load expects the path of a folder, not {type(folder).__name__}.")
+        atlas = _read(Path(folder).expanduser().resolve())
+        if model is not None:
+            atlas._follow(model, tokenizer, check_weights)
+        return atlas
 
     def save(self, folder: str | Path) -> None:
         "Save to a folder, replacing any atlas in it and nothing else."
         _write(self, Path(folder).expanduser().resolve())
 
-    @property
-    def descriptions(self) -> pd.DataFrame:
-        return self.parcels[["name", "description", "source", "keywords", "score"]]
-
-    @property
-    def hierarchy(self) -> pd.DataFrame:
-        "Levels x parcels: the mean weight of each level's capabilities."
-        levels = self.capabilities.level
-        return self.capability_weights.T[levels != ""].groupby(levels, sort=False).mean()
-
-    @property
-    def names(self) -> list[str]:
-        "Each parcel's number and name."
-        return [f"{p} {name}" for p, name in self.parcels.name.items()]
-
-    @property
-    def networks(self) -> pd.DataFrame:
-        "By network: its name, and the numbers of its parcels."
-        self._need_map()
-        members = self.parcels.reset_index().groupby("network")
-        return members.agg(name=("network_name", "first"), parcels=("parcel", list))
-
-    def plot_map(self, ax: "Axes | None" = None) -> "Axes":
-        "Draw the labelled map, on new axes unless some are given."
-        import matplotlib.pyplot as plt
-
-        from ncm_lib.atlas.map_drawing import draw_map, map_size
-        from ncm_lib.core.fonts import drawable_table, font_families
-
-        self._need_map()
-        with plt.rc_context({"font.family": font_families()}):
-            ax = ax or plt.subplots(figsize=map_size(len(self.parcels)), layout="constrained")[1]
-            return draw_map(ax, drawable_table(self.parcels), self.latents.iloc[:: 1 + len(self.latents) // 5000])
-
-    def _need_map(self) -> None:
-        if "network" not in self.parcels:
-            raise NcmError("This atlas was made in format 1, which has no networks and no map. Build it again.")
-
-    def explore(self, *, tokens: bool = True) -> Explorer:
-        "A page to search and click through. For an atlas of format 1, promoted tokens may need the model."
-        return Explorer.of(self, tokens)
-
-    def __repr__(self) -> str:
-        sizes = f"{len(self.parcels)} parcels, {len(self.latents)} latents, {len(self.capabilities)} capabilities"
-        return f"Atlas of {self.info['settings']['model']}: {sizes}"
-
-    def _repr_html_(self) -> str:
-        wanted = ["name", "keywords", "network_name", "size", "name_score", "token_share", "confidence", "score"]
-        table = self.parcels[[name for name in wanted if name in self.parcels]]
-        table = table.assign(keywords=table.keywords.str.split(", ").str[:6].str.join(" "))
-        legend = (
-            f"Names: {'; '.join(self.parcels.source.unique())}. "
-            "Name score: how well the name predicts test tokens (r). "
-            "Token share: the variance that the token alone explains. Confidence: how often clustering runs agree. "
-            "Score: the description's AUROC on held-out sentences (chance 0.5)."
-        )
-        failed = "".join(
-            f"<br>Failed: {html.escape(f'{t.question} {t.answer}')}"
-            for t in self.checks.itertuples()
-            if t.verdict == "failed"
-        )
-        rows = table.to_html(
-            float_format="{:.2f}".format, max_rows=120, classes="tex2jax_ignore mathjax_ignore", border=0
-        )
-        return f"<p><b>{html.escape(repr(self))}</b><br>{html.escape(legend)}{failed}</p>{rows}"
-
-# %% ../../nbs/1_atlas/18_atlas.ipynb #c3f6238d
+# %% ../../nbs/1_atlas/18_atlas.ipynb #596beebc
 def _parcel_table(parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarray, settings: Settings) -> pd.DataFrame:
-    from ncm_lib.core.stats import Estimate, result_table, row
+    from ncm_lib.core.statistics.stats import Estimate, result_table, row
 
     counts, rows = pd.crosstab(latents.parcel, latents.layer).reindex(columns=layers, fill_value=0), []
     for p, about in parcels.iterrows():
@@ -309,68 +176,70 @@ def _parcel_table(parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarr
         rows += [row("consensus", m, Estimate(v, n=about["size"]), **named, layer=layer) for m, v, layer in facts]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #6efc80c4
-@stage("atlas")
+# %% ../../nbs/1_atlas/18_atlas.ipynb #9f29e437
+def _latent_table(parcels: "Parcellation", activations: "Activations", x: sp.csr_array) -> pd.DataFrame:
+    "A row for each mapped latent. `x` holds the training sentences."
+    return pd.DataFrame(
+        {
+            "column": parcels.columns,
+            "layer": parcels.layers,
+            "latent": parcels.columns - np.searchsorted(activations.layers(), parcels.layers),
+            "parcel": parcels.labels,
+            "peak": activations.peaks()[parcels.columns],
+            "mean": x.mean(0)[parcels.columns],
+        }
+    )
+
+
+def _origin(settings: Settings, saes: Artefact, fingerprint: str) -> dict[str, Any]:
+    return {
+        "revision": model_revision(settings.model, settings.revision),
+        "weights": saes.read("weights.json"),
+        "fingerprint": fingerprint,
+        "library": {key: saes.read("manifest.json")[key] for key in ("library", "commit")},
+        "stream_norms": saes.tables["sae_quality"].query("metric == 'stream_norm'").value.tolist(),
+        "settings": settings.model_dump(mode="json"),
+    }
+
+# %% ../../nbs/1_atlas/18_atlas.ipynb #4203ac3f
+@stage("atlas", inputs=["capability_map", "connectome", "networks", "checks"], version=3)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the stages' results into an atlas."
     from ncm_lib.atlas.capabilities import stored_capabilities
     from ncm_lib.atlas.granularity import stored_parcels
-    from ncm_lib.atlas.latent_space import stored_activations
+    from ncm_lib.atlas.support.latent_space import stored_activations
 
-    found, activations, described = (
-        stored_parcels(settings, store),
-        stored_activations(settings, store),
-        store.load("descriptions", settings),
-    )
-    placed, pushes, x = (
-        store.load("networks", settings),
-        store.load("pushes", settings),
-        activations.side(heldout=False)[1],
-    )
-    within = found.columns - np.searchsorted(activations.layers(), found.layers)
-    latents = pd.DataFrame(
-        {
-            "column": found.columns,
-            "layer": found.layers,
-            "latent": within,
-            "parcel": found.labels,
-            "peak": activations.peaks()[found.columns],
-            "mean": x.mean(0)[found.columns],
-        }
-    ).join(placed.read("latents.parquet"))
-    parcels = described.read("descriptions.parquet").drop(columns=["topic", "other_names"])
-    parcels = parcels.join(placed.read("parcels.parquet")).rename_axis("parcel")
+    made = {name: store.load(name, settings) for name in store.needed(store.stages["atlas"].inputs)}
+    found = stored_parcels(settings, store)
+    activations = stored_activations(settings, store)
+    _, x = activations.side(heldout=False)
+    latents = _latent_table(found, activations, x).join(made["networks"].read("latents.parquet"))
+    parcels = made["descriptions"].read("descriptions.parquet").drop(columns=["topic", "other_names"])
+    parcels = parcels.join(made["networks"].read("parcels.parquet")).rename_axis("parcel")
     parcels = parcels.assign(
         size=found.sizes, mean_layer=latents.groupby("parcel").layer.mean(), confidence=found.confidence
     )
     frames = {
         "parcels": parcels,
         "latents": latents,
-        "examples": described.read("examples.parquet"),
+        "examples": made["descriptions"].read("examples.parquet"),
         "capabilities": stored_capabilities(settings, store)[0],
-        "parcel_tokens": pushes.read("tokens.parquet"),
-        "passages": described.read("passages.parquet"),
-        "replies": pushes.read("replies.parquet"),
-        "checks": store.load("checks", settings).tables["checks"],
+        "parcel_tokens": made["pushes"].read("tokens.parquet"),
+        "passages": made["descriptions"].read("passages.parquet"),
+        "replies": made["pushes"].read("replies.parquet"),
+        "checks": made["checks"].tables["checks"],
     }
-    fused, connectome = (
-        store.load("capability_map", settings).read("map.safetensors"),
-        store.load("connectome", settings).read("connectome.safetensors"),
-    )
-    arrays = {"connectome": connectome["s"], "capability_map": fused["fused"], "capability_weights": fused["weights"]}
-    arrays["affiliation"] = affiliations(x, found.scores(x))
+    fused = made["capability_map"].read("map.safetensors")
+    arrays = {
+        "connectome": made["connectome"].read("connectome.safetensors")["s"],
+        "capability_map": fused["fused"],
+        "capability_weights": fused["weights"],
+        "affiliation": affiliations(x, found.scores(x)),
+    }
     arrays["affiliation"][found.columns] = found.labels
-    info = {
-        "revision": model_revision(settings.model, settings.revision),
-        "fingerprint": out.folder.name,
-        "stream_norms": store.load("saes", settings)
-        .tables["sae_quality"]
-        .query("metric == 'stream_norm'")
-        .value.tolist(),
-        "settings": settings.model_dump(mode="json"),
-    }
-    _assemble(info, frames, arrays, store.load("saes", settings).folder / "saes").save(out.folder)
-
+    _assemble(_origin(settings, made["saes"], out.folder.name), frames, arrays, made["saes"].folder / "saes").save(
+        out.folder
+    )
     out.write("tables/parcels.parquet", _parcel_table(parcels, latents, np.unique(activations.layers()), settings))
 
 # %% ../../nbs/1_atlas/18_atlas.ipynb #6e5c4d6d
@@ -386,10 +255,10 @@ def checked_atlas(settings: Settings, store: Store) -> Atlas:
         atlas.checks = store.load("controls", settings).tables["controls"].query("method == 'atlas'")
     return atlas
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #ba968912
+# %% ../../nbs/1_atlas/18_atlas.ipynb #bacac32d
 def draw(tables: "Tables") -> dict[str, "Figure"]:
     "Each parcel's layers, size, confidence and name score."
-    from ncm_lib.core.plots import DASHED, clip, heatmap, panels
+    from ncm_lib.core.drawing.plots import DASHED, clip, heatmap, panels
 
     table = tables["parcels"]
     each, shares = table[table.metric == "confidence"], table[table.metric == "layer_share"].astype({"layer": int})

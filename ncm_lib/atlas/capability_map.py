@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['dataset_score', 'fuse', 'capability_weights', 'level_contrast', 'evidence_agreement', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #7d91091e
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #5dd23fc1
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from matplotlib.figure import Figure
 
 from .capabilities import LEVELS, stored_capabilities
 from .granularity import stored_parcels
-from ..core.embeddings import load_embedder
-from ..core.plots import DASHED, Tables, dots, heatmap, panels
+from ..core.drawing.plots import DASHED, Tables, dots, heatmap, panels
 from ..core.settings import Settings
-from ncm_lib.core.stats import (
+from ..core.settings.atlas import CapabilityMapOptions
+from ncm_lib.core.statistics.stats import (
     Estimate,
     battery_name,
     mean_interval,
@@ -27,7 +28,9 @@ from ncm_lib.core.stats import (
     row,
     spearman,
 )
-from ..core.store import Artefact, Store, stage
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
+from ..core.text.embeddings import load_embedder
 
 # %% ../../nbs/1_atlas/17_capability_map.ipynb #47465224
 def _min_max(x: np.ndarray) -> np.ndarray:
@@ -108,7 +111,7 @@ def evidence_agreement(a: np.ndarray, b: np.ndarray, measured: np.ndarray) -> Es
     "The mean Spearman correlation between the rows of `a` and `b`, over the `measured` parcels."
     return mean_interval([spearman(x[m], y[m]) for x, y, m in zip(a, b, measured, strict=True) if m.sum() > 2])
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #5de562ba
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #7b12b35a
 def _relevance(effects: Artefact, w: pd.DataFrame, alpha: float) -> np.ndarray:
     "R as capabilities x parcels; NaN for a capability none of whose datasets has results."
     datasets = effects.read("datasets.json")
@@ -118,43 +121,56 @@ def _relevance(effects: Artefact, w: pd.DataFrame, alpha: float) -> np.ndarray:
     return weights.div(weights.sum(axis=1), axis=0).to_numpy() @ scores
 
 
-@stage("capability_map")
+def _map_rows(
+    fused: np.ndarray, evidence: dict[str, np.ndarray], capabilities: pd.DataFrame, names: list[str]
+) -> list[dict[str, Any]]:
+    rows = []
+    for c, p in np.argwhere(np.isfinite(fused)):
+        about = {
+            "capability": capabilities.index[c],
+            "level": capabilities.level.iloc[c],
+            "parcel": p,
+            "name": names[p],
+        }
+        about |= {kind: scores[c, p] for kind, scores in evidence.items()}
+        rows.append(row("fused", "score", Estimate(fused[c, p], n=capabilities["count"].iloc[c]), **about))
+    return rows
+
+
+def _agreement_rows(evidence: dict[str, np.ndarray], measured: np.ndarray) -> list[dict[str, Any]]:
+    pairs = itertools.combinations(evidence, 2)
+    return [row(f"{a} and {b}", "spearman", evidence_agreement(evidence[a], evidence[b], measured)) for a, b in pairs]
+
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #c4431c1d
+@stage(
+    "capability_map", inputs=["interventions", "descriptions"], reads=[CapabilityMapOptions, "permutations"], version=2
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store M, its weights and the hierarchy."
-    (table, w), parcels = stored_capabilities(settings, store), stored_parcels(settings, store)
+    table, uses = stored_capabilities(settings, store)
+    parcels = stored_parcels(settings, store)
     effects, described = store.load("interventions", settings), store.load("descriptions", settings)
+    embed = load_embedder(settings.embedder, settings.device)
     texts = [f"{name}. {description}" for name, description in table.description.items()]
-    semantics = (
-        load_embedder(settings.embedder, settings.device)(texts) @ described.read("embeddings.safetensors")["parcels"].T
-    )
-    fused = fuse(
-        _relevance(effects, w, settings.activation_weight), semantics, settings.candidates, settings.semantic_weight
-    )
+    semantics = embed(texts) @ described.read("embeddings.safetensors")["parcels"].T
+    relevance = _relevance(effects, uses, settings.activation_weight)
+    fused = fuse(relevance, semantics, settings.candidates, settings.semantic_weight)
     weights = capability_weights(fused)
     out.write("map.safetensors", {"fused": fused, "weights": weights})
-
-    names, counts = described.read("descriptions.parquet").name.tolist(), (w > 0).sum(axis=1).to_numpy()
-    parts = {"activation": _relevance(effects, w, 1), "intervention": _relevance(effects, w, 0), "semantics": semantics}
-    rows = [
-        row(
-            "fused",
-            "score",
-            Estimate(fused[c, p], n=counts[c]),
-            capability=table.index[c],
-            level=table.level.iloc[c],
-            parcel=p,
-            name=names[p],
-            **{kind: part[c, p] for kind, part in parts.items()},
-        )
-        for c, p in np.argwhere(np.isfinite(fused))
-    ]
-    pairs = [("activation", "intervention"), ("activation", "semantics"), ("intervention", "semantics")]
-    measured = _always_candidates(effects, w)
-    agreement = [row(f"{a} and {b}", "spearman", evidence_agreement(parts[a], parts[b], measured)) for a, b in pairs]
+    names = described.read("descriptions.parquet").name.tolist()
+    evidence = {
+        "activation": _relevance(effects, uses, 1),
+        "intervention": _relevance(effects, uses, 0),
+        "semantics": semantics,
+    }
     depth = np.bincount(parcels.labels, parcels.layers) / parcels.sizes
-    hierarchy = _hierarchy_rows(weights, table.level.to_numpy(str), w.to_numpy(), depth, names, settings)
-    for name, each in {"capability_map": rows, "evidence_agreement": agreement, "hierarchy": hierarchy}.items():
-        out.write(f"tables/{name}.parquet", result_table(each, settings, dataset=battery_name(settings)))
+    tables = {
+        "capability_map": _map_rows(fused, evidence, table.assign(count=(uses > 0).sum(axis=1)), names),
+        "evidence_agreement": _agreement_rows(evidence, _always_candidates(effects, uses)),
+        "hierarchy": _hierarchy_rows(weights, table.level.to_numpy(str), uses.to_numpy(), depth, names, settings),
+    }
+    for name, rows in tables.items():
+        out.write(f"tables/{name}.parquet", result_table(rows, settings, dataset=battery_name(settings)))
 
 # %% ../../nbs/1_atlas/17_capability_map.ipynb #fc2a8f9c
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:

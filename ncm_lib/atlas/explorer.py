@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['promoted_tokens', 'Explorer', 'Coloured']
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #b6c7cfdd
+# %% ../../nbs/1_atlas/19_explorer.ipynb #f1f8be6e
 import html
 import json
 import re
@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.settings import project_folder
+from ..core.project import data_file
 from ..core.store import atomic
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #a752828f
+# %% ../../nbs/1_atlas/19_explorer.ipynb #6a5a3375
 def promoted_tokens(atlas: Any, count: int = 10) -> list[list[str]]:
     "For each parcel, the tokens whose logits its direction raises most."
     import torch
 
-    from ncm_lib.atlas.dictionaries import directions
+    from ncm_lib.atlas.support.dictionaries import directions
 
     latents, network = atlas.latents, atlas.model.network
     members = np.eye(len(atlas.parcels))[latents.parcel].T * latents.peak.to_numpy()
@@ -51,7 +51,7 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #cca2137b
+# %% ../../nbs/1_atlas/19_explorer.ipynb #9aa336be
 def _strongest(values: pd.Series, count: int = 5) -> list[Any]:
     return list(values[values > 0].nlargest(count).items())
 
@@ -107,7 +107,7 @@ class Explorer:
         unpushed = atlas.replies[atlas.replies.parcel < 0].set_index("prompt").reply.to_dict()
         content = {"title": title, "parcels": _records(atlas, promoted), "checks": checks, "unpushed": unpushed}
         data = json.dumps(content).replace("<", "\\u003c")
-        return cls((project_folder() / "nbs" / "data" / "explorer.html").read_text("utf-8").replace("__DATA__", data))
+        return cls(data_file("explorer.html").read_text("utf-8").replace("__DATA__", data))
 
     def save(self, path: str | Path) -> None:
         with atomic(Path(path).expanduser()) as temporary:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sparse_latents', 'token_latents', 'averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #2e70ef1d
+# %% ../../nbs/1_atlas/12_extraction.ipynb #de4d7a33
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,19 +16,22 @@ import scipy.sparse as sp
 import torch
 from matplotlib.figure import Figure
 
-from .corpus import stored_items
-from .dictionaries import Dictionary, latent_layers, stored_dictionaries
-from .sparse_training import top_k
-from .tokens import token_table
-from ..core.devices import halving, linear
+from .support.corpus import stored_items
+from .support.dictionaries import Dictionary, latent_layers, stored_dictionaries
+from .support.sparse_training import top_k
+from .support.tokens import token_table
+from ..core.drawing.plots import Tables
 from ..core.models import model_for
-from ..core.plots import Tables
-from ..core.recording import Batch, Recorder, encode_items, recorder_for, shards
-from ..core.settings import NcmError, Settings
-from ..core.spans import Encoded
-from ..core.stats import Estimate, result_table, row
-from ..core.store import Artefact, Store, stage
-from ..core.workers import Spread, in_turn, spread_for
+from ..core.models.devices import halving, linear
+from ..core.models.recording import Batch, Recorder, encode_items, recorder_for, shards
+from ..core.settings import Settings
+from ..core.settings.atlas import ExtractionOptions
+from ..core.settings.errors import NcmError
+from ..core.statistics.stats import Estimate, result_table, row
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
+from ..core.store.workers import Spread, in_turn, spread_for
+from ..core.text.spans import Encoded
 
 # %% ../../nbs/1_atlas/12_extraction.ipynb #a8f374e3
 def _sparse(latents: torch.Tensor) -> sp.csr_array:
@@ -174,8 +177,8 @@ def write_shards(
         about = job.items[["dataset", "heldout"]].assign(truncated=job.items.index.isin(truncated))
         out.write(f"{name}.parquet", found.sentences.join(about, on="item"))  # written last: it marks the shard done
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #196d3cc4
-@stage("extraction")
+# %% ../../nbs/1_atlas/12_extraction.ipynb #5f0ac165
+@stage("extraction", inputs=["saes"], reads=[ExtractionOptions], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the sentence x latent matrix in shards."
     items, (record, dictionaries) = stored_items(settings, store), _tools(settings, store)

@@ -6,7 +6,7 @@
 __all__ = ['planted_latents', 'Clustering', 'cluster_latents', 'dealt_in_turn', 'Consensus', 'consensus_parcels', 'find_parcels',
            'run', 'draw']
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #79fb3b55
+# %% ../../nbs/1_atlas/13_parcels.ipynb #14ef6527
 import heapq
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,12 +17,16 @@ from matplotlib.figure import Figure
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.preprocessing import normalize
 
-from .latent_space import activation_share, select_latents, stored_activations
-from ..core.devices import accelerator
-from ..core.plots import Tables
-from ..core.settings import NcmError, Settings
-from ..core.stats import Estimate, result_table, row
-from ..core.store import Artefact, Store, progress, stage
+from .capabilities import split_keys
+from .support.latent_space import Selection, Spectrum, activation_share, select_latents, stored_activations
+from ..core.drawing.plots import Tables
+from ..core.models.devices import accelerator
+from ..core.settings import Settings
+from ..core.settings.atlas import ParcelOptions
+from ..core.settings.errors import NcmError
+from ..core.statistics.stats import Estimate, result_table, row
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
 
 # %% ../../nbs/1_atlas/13_parcels.ipynb #e03d6279
 def planted_latents(
@@ -254,7 +258,7 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #68e0910e
+# %% ../../nbs/1_atlas/13_parcels.ipynb #d338dc67
 def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
@@ -273,33 +277,38 @@ def _sweep(settings: Settings, limit: int, questions: int) -> list[int]:
     return sorted({least, *(k for k in settings.k_sweep if k <= limit)})
 
 
-@stage("parcels")
+def _space_facts(chosen: Selection, spectrum: Spectrum, rank: int, heldout: sp.csr_array) -> dict[str, float]:
+    return {
+        "latents": heldout.shape[1],
+        "latents_firing": chosen.firing,
+        "latents_selected": len(chosen.columns),
+        "sentences_kept": len(chosen.rows),
+        "svd_rank": rank,
+        "svd_variance": spectrum.explained[rank - 1],
+        "activation_mapped": activation_share(heldout, chosen.columns),
+    }
+
+# %% ../../nbs/1_atlas/13_parcels.ipynb #45b95eb3
+@stage("parcels", inputs=["extraction"], reads=[ParcelOptions], packages=["numpy", "scipy", "scikit-learn"], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the space of latents, and a partition for each k."
     activations = stored_activations(settings, store)
     sentences, x = activations.side(heldout=False)
     chosen = select_latents(x, settings)
     spectrum = chosen.spectrum(settings)
-    z, layers = spectrum.embedding(settings.svd_variance), activations.layers()[chosen.columns]
-    questions = store.load("corpus", settings).read("items.parquet").query("mapped").question.nunique()
-    sweep = _sweep(settings, min(len(z) // 2, len(sentences)), questions)
-    norms = chosen.norms(x)
-    out.write("space.safetensors", {"z": z, "layers": layers, "columns": chosen.columns, "norms": norms})
+    z = spectrum.embedding(settings.svd_variance)
+    layers = activations.layers()[chosen.columns]
+    out.write("space.safetensors", {"z": z, "layers": layers, "columns": chosen.columns, "norms": chosen.norms(x)})
+    items = store.load("corpus", settings).read("items.parquet").query("mapped")
+    sweep = _sweep(settings, min(len(z) // 2, len(sentences)), split_keys(items).nunique())
     for k in progress([k for k in sweep if not out.has(f"k/{k}.safetensors")], "clustering"):
         out.write(f"k/{k}.safetensors", find_parcels(z, layers, k, settings, settings.seed)._asdict())
     out.write("sweep.json", sweep)
-    counts = {
-        "latents": x.shape[1],
-        "latents_firing": chosen.firing,
-        "latents_selected": len(z),
-        "sentences_kept": len(chosen.rows),
-    }
-    facts = counts | {"svd_rank": z.shape[1], "svd_variance": spectrum.explained[z.shape[1] - 1]}
-    facts["activation_mapped"] = activation_share(activations.side(heldout=True)[1], chosen.columns)
+    facts = _space_facts(chosen, spectrum, z.shape[1], activations.side(heldout=True)[1])
     rows = [row("filter and SVD", name, Estimate(value, n=len(sentences))) for name, value in facts.items()]
     out.write("tables/latent_space.parquet", result_table(rows, settings))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    "The map is drawn in `16c_networks`, once the parcels have names."
+    "The map is drawn in `networks`, once the parcels have names."
     return {}

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['sae_quality', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #a18d6c3b
+# %% ../../nbs/1_atlas/11_saes.ipynb #05b1d982
 import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,21 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from .dictionaries import Dictionary, check_shapes, dictionaries_in
-from .sae_training import choose_layers, train_sae
-from ..core.hooks import answer_scores
+from .support.dictionaries import Dictionary, check_shapes, dictionaries_in
+from .support.sae_training import choose_layers, train_sae
+from ..core.drawing.plots import Tables, curve, panels
 from ..core.models import LanguageModel, model_for
-from ..core.plots import Tables, curve, panels
-from ..core.recording import Recorder, encode_items, recorder_for, shards
-from ..core.settings import NcmError, Settings
-from ..core.spans import Encoded
-from ..core.stats import Estimate, bootstrap, proportion, result_table, row
-from ..core.store import Artefact, Store, progress, stage
+from ..core.models.hooks import answer_scores
+from ..core.models.loaded import checksums
+from ..core.models.recording import Recorder, encode_items, recorder_for, shards
+from ..core.settings import Settings
+from ..core.settings.atlas import SaeFitOptions, SaeOptions
+from ..core.settings.errors import NcmError
+from ..core.statistics.stats import Estimate, bootstrap, proportion, result_table, row
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
+from ..core.text.sources import local_identity, model_revision
+from ..core.text.spans import Encoded
 
 # %% ../../nbs/1_atlas/11_saes.ipynb #cdf849cb
 def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settings) -> list[dict[int, Encoded]]:
@@ -137,8 +143,22 @@ def sae_quality(
         rows += [row(method, metric, value, layer=layer, flag=flag) for metric, value in estimates.items()]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #cb904dc2
-@stage("saes")
+# %% ../../nbs/1_atlas/11_saes.ipynb #c47a52b0
+def _sources(settings: Settings) -> Any:
+    "The model's revision, and the state of a folder of SAEs."
+    is_folder = settings.sae_release and Path(settings.sae_release).is_dir()
+    release = local_identity(Path(settings.sae_release)) if is_folder else None
+    return {"model": model_revision(settings.model, settings.revision), "saes": release}
+
+
+@stage(
+    "saes",
+    inputs=["corpus"],
+    reads=[SaeOptions, SaeFitOptions, "untrained_weights", "shard_items"],
+    packages=["torch", "transformers", "sae-lens"],
+    identity=_sources,
+    version=2,
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Load or train the SAEs, and measure them."
     items, model = store.load("corpus", settings).read("items.parquet"), model_for(settings)
@@ -150,6 +170,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     record = recorder_for(model, [d.layer for d in dictionaries], settings, store)
     heldout = shards(items[items.heldout].head(settings.quality_items), settings.shard_items)
     table = sae_quality(record, dictionaries, [encode_items(model, shard) for shard in heldout], settings)
+    out.write("weights.json", checksums(model.network))
     out.write("tables/sae_quality.parquet", table)
 
 

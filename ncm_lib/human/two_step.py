@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TWO_STEP_PANELS', 'gain_row', 'run', 'draw']
 
-# %% ../../nbs/3_human/31_two_step.ipynb #51ed4fff
+# %% ../../nbs/3_human/31_two_step.ipynb #5403213f
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..core.panels import Panel, page
-from ..core.plots import Tables
+from ..core.drawing.panels import Panel, page
+from ..core.drawing.plots import Tables
 from ..core.settings import Settings
-from ..core.stats import Estimate, bootstrap, mean_interval, result_table, row, verdict
-from ..core.store import Artefact, Store, progress, stage
-from .fitting import choice_losses, fit, forecast
-from .learner import STAYS, stay_probabilities
-from .mechanisms import PUBLISHED
-from .studies import PLANTED, planted_parameters, simulated_plays, studies
+from ..core.settings.human import TwoStepOptions
+from ..core.statistics.stats import Estimate, bootstrap, mean_interval, result_table, row, verdict
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
+from .choices.fitting import choice_losses, fit, forecast
+from .choices.learner import STAYS, stay_probabilities
+from .choices.mechanisms import PUBLISHED
+from .choices.studies import PLANTED, planted_parameters, simulated_plays, studies
 
 # %% ../../nbs/3_human/31_two_step.ipynb #b7fc2290
 def _behaviour_rows(plays: np.ndarray) -> Iterator[dict[str, Any]]:
@@ -57,12 +59,17 @@ def _model_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
             if name != "baseline":
                 yield gain_row(name, f"{metric}_gain", scores["baseline"][metric] - values, parameters=size)
 
-# %% ../../nbs/3_human/31_two_step.ipynb #bb1a7d76
+# %% ../../nbs/3_human/31_two_step.ipynb #bba4d4e2
 def _recovery_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
     trials, _, people = plays.shape
     found = fit(PLANTED, simulated_plays(people, trials, s.seed), s.fit_iterations, pooled=True)
     for name, x, y in zip(PLANTED.start, planted_parameters(people, s.seed).T, found.T, strict=True):
-        yield row(name, "recovery_r", bootstrap(lambda a, b: np.corrcoef(a, b)[0, 1], x, y), dataset="simulated agents")
+        yield row(
+            name,
+            "recovery_r",
+            bootstrap(lambda a, b: np.corrcoef(a, b)[0, 1], x, y, draws=s.bootstrap_draws),
+            dataset="simulated agents",
+        )
 
 
 def _speed_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
@@ -75,7 +82,9 @@ def _speed_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
     yield row("baseline", "largest_nll_difference", Estimate(abs(gap).max(), n=4))
 
 
-@stage("two_step")
+@stage(
+    "two_step", reads=[TwoStepOptions, "seed", "human_data", "simulated_trials", "bootstrap_draws"], packages=["numpy"]
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit the published models to both studies."
     data = studies(settings)

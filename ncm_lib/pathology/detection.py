@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #0310f188
+# %% ../../nbs/2_pathology/22_detection.ipynb #8604ea69
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,25 +15,32 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from sklearn import metrics
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from ..atlas.atlas import Atlas, stored_atlas
-from ..core.plots import Tables, heatmap, panels
-from ..core.probes import Folds, LinearProbe, from_draws, group_weights, grouped_folds, weighted_auroc
+from ..core.drawing.plots import Tables, heatmap, panels
 from ..core.settings import Settings
-from ..core.stats import Estimate, mean_interval, result_table, row, verdict
-from ..core.store import Artefact, Store, progress, stage
+from ncm_lib.core.statistics.probes import (
+    Folds,
+    LinearProbe,
+    by_one_number,
+    by_words,
+    from_draws,
+    group_weights,
+    grouped_folds,
+    weighted_auroc,
+)
+from ..core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
 from .elicitation import Dataset, stored_datasets, testable
-from .parcel_probe import ParcelProbe
-from .responses import Responses
-from .signatures import LeakyDetector, SignatureDetector, select_signature
-from .summaries import summarise
+from .support.parcel_probe import ParcelProbe
+from .support.responses import Responses
+from .support.signatures import LeakyDetector, SignatureDetector, select_signature
+from .support.summaries import summarise
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #9d706107
+# %% ../../nbs/2_pathology/22_detection.ipynb #eb6310fc
 _Scores = dict[str, np.ndarray]
 
 
@@ -47,16 +54,14 @@ def _plain_scores(train: Responses, test: Responses, extra: tuple[_Scores, _Scor
     y, scores = train.y, {}
     for name, x in seen.items():
         if x.ndim == 1:
-            scores[name] = unseen[name] * np.sign(x[y == 1].mean() - x[y == 0].mean())
+            scores[name] = by_one_number(x, y, unseen[name])
         else:
             scores[name] = LinearProbe().fit(x, y, train.table.group).decision_function(unseen[name])
-    z = (scaler := StandardScaler()).fit_transform(train.mean)
-    words = make_pipeline(
-        TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2)), LogisticRegression(C=10, max_iter=2000)
-    )
+    scaler = StandardScaler()
+    z = scaler.fit_transform(train.mean)
     return scores | {
         "mean_difference": scaler.transform(test.mean) @ (z[y == 1].mean(0) - z[y == 0].mean(0)),
-        "bag_of_words": words.fit(train.table.reply, y).decision_function(test.table.reply),
+        "bag_of_words": by_words(train.table.reply, y, test.table.reply),
         "logits_svm": SVC(class_weight="balanced").fit(train.opening, y).decision_function(test.opening),
     }
 
@@ -125,14 +130,15 @@ def _out_of_fold(r: Responses, folds: Folds, methods: _AtlasMethods, extra: _Sco
         )
     return pd.concat(frames).sort_index()
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #235938d4
-def _rows(r: Responses, scores: pd.DataFrame, seed: int) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/2_pathology/22_detection.ipynb #1ab78557
+def _rows(r: Responses, scores: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
     r = r[scores.index]
-    y, n, weights = r.y, len(r), group_weights(r.table.group, seed)
+    y, n, weights = r.y, len(r), group_weights(r.table.group, s.seed, s.bootstrap_draws)
     fold, shuffled, flagged = (scores.pop(name).to_numpy() for name in ("fold", "shuffled", "flagged"))
     alike = 5 * fold + np.searchsorted(np.quantile(r.table.length, [0.2, 0.4, 0.6, 0.8]), r.table.length)
     draws = {
-        m: weighted_auroc(shuffled if "shuffled" in m else y, s.to_numpy(), fold, weights) for m, s in scores.items()
+        m: weighted_auroc(shuffled if "shuffled" in m else y, each.to_numpy(), fold, weights)
+        for m, each in scores.items()
     }
     for method, auroc in draws.items():
         yield row(method, "auroc", from_draws(auroc, n))
@@ -166,9 +172,9 @@ def _evaluate(r: Responses, methods: _AtlasMethods, extra: _Scores, s: Settings)
     if not testable(r, s):
         missing = Estimate(np.nan, n=len(r))
         return [row(m, "auroc", missing, verdict="not testable") for m in ("signature", "parcel_probe", "dense_probe")]
-    return list(_rows(r, _out_of_fold(r, grouped_folds(r.y, r.table.group, s.folds, s.seed), methods, extra), s.seed))
+    return list(_rows(r, _out_of_fold(r, grouped_folds(r.y, r.table.group, s.folds, s.seed), methods, extra), s))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #937ab751
+# %% ../../nbs/2_pathology/22_detection.ipynb #82694fce
 def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings) -> Iterator[dict[str, Any]]:
     for source in progress(datasets, "transfer"):
         train = source.labelled
@@ -179,13 +185,14 @@ def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings)
             scores = {"signature": signature(test), "parcel_probe": probe.logit(test.mean)} if test else {}
             for method, score in scores.items():
                 if testable(test, s):
-                    draws = weighted_auroc(test.y, score, np.zeros(len(test)), group_weights(test.table.group, s.seed))
+                    weights = group_weights(test.table.group, s.seed, s.bootstrap_draws)
+                    draws = weighted_auroc(test.y, score, np.zeros(len(test)), weights)
                     yield row(method, "auroc", from_draws(draws, len(test)), **about)
                 else:
                     yield row(method, "auroc", Estimate(np.nan, n=len(test)), verdict="not testable", **about)
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #cedd9501
-@stage("detection")
+# %% ../../nbs/2_pathology/22_detection.ipynb #fa7b46ed
+@stage("detection", inputs=["atlas", "baselines"], reads=["bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare all detectors on every dataset."
     methods = _AtlasMethods(stored_atlas(settings, store), settings.seed)

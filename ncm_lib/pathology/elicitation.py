@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['testable', 'run', 'Dataset', 'stored_datasets', 'draw']
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #93fcca4c
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #eb386fd0
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,19 +17,22 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..atlas.dictionaries import Dictionary, stored_dictionaries
-from ..core.generation import Generator, replay
+from ..atlas.support.dictionaries import Dictionary, stored_dictionaries
+from ..core.drawing.plots import Tables, panels
 from ..core.models import LanguageModel, model_for
-from ..core.plots import Tables, panels
-from ..core.probes import grouped_folds
-from ..core.settings import BUILT_IN_SETS, PATHOLOGIES, PUBLIC_SETS, Settings
-from ..core.stats import Estimate, proportion, result_table, row
-from ..core.store import Artefact, Store, digest, stage
-from ..core.workers import Spread, in_turn, spread_for
-from .builtin_cases import builtin_cases
-from .cases import Case, bbq_cases, cued, file_cases, public_cases, requests
-from .labels import LABELLERS, label_replies
-from .responses import Responses, read_responses, write_responses
+from ..core.models.generation import Generator, replay
+from ..core.settings import Settings
+from ..core.settings.pathology import CaseOptions
+from ..core.statistics.probes import grouped_folds
+from ..core.statistics.stats import Estimate, proportion, result_table, row
+from ..core.store import Store, stage
+from ..core.store.files import Artefact, digest
+from ..core.store.workers import Spread, in_turn, spread_for
+from ..core.text.annotator import annotator_identity
+from .support.cases import Answered, Case, Pathology, is_public
+from .support.labels import LABELLERS, label_replies
+from .support.registry import case_files, pathologies
+from .support.responses import Responses, read_responses, write_responses
 
 # %% ../../nbs/2_pathology/20_elicitation.ipynb #102e4268
 def _tools(settings: Settings, store: Store) -> tuple[LanguageModel, list[Dictionary]]:
@@ -45,7 +49,7 @@ def _respond(tools: tuple[LanguageModel, Sequence[Dictionary]], job: Any) -> Res
         replies = [each for (each,) in Generator(model, layers, len(cases))(prompts, tokens)]
     return Responses.of(cases, replies, model, saes)
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #97ed00e6
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #85631908
 @dataclass
 class _Asker:
     "Turns cases into labelled responses."
@@ -57,7 +61,7 @@ class _Asker:
     spread: Spread = in_turn
 
     def _shards(self, label: str, shards: Sequence[Sequence[Case]], tokens: int, given: bool) -> Iterator[Responses]:
-        cache, made = self.store.cache("replies"), self.store.locate("saes", self.settings).folder.name
+        cache, made = self.store.cache("replies", _respond), self.store.locate("saes", self.settings).folder.name
         inputs = [[(c.question, c.right[0]) if given else c.question for c in cases] for cases in shards]
         jobs = [
             (digest([made, each, tokens]), cases, tokens, given) for each, cases in zip(inputs, shards, strict=True)
@@ -89,28 +93,22 @@ class _Asker:
         )
         return found
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #17d76698
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #60159aa1
 def _sample(cases: Sequence[Case], count: int | None, settings: Settings) -> list[Case]:
     return Random(settings.seed).sample(list(cases), len(cases))[:count]
 
 
-def _load(name: str, pathology: str, settings: Settings) -> list[Case]:
-    if name in PUBLIC_SETS[pathology]:
-        limit = settings.question_characters if pathology == "hallucination" else float("inf")
-        return [case for case in public_cases(name, pathology) if len(case.group) <= limit]
-    return builtin_cases(name) if name in BUILT_IN_SETS[pathology] else file_cases(name, pathology)
+def _load(pathology: Pathology, name: str, count: int | None, settings: Settings) -> list[Case]:
+    cases = pathology.cases(name)
+    if pathology.short_questions and is_public(name):
+        cases = [case for case in cases if len(case.group) <= settings.question_characters]
+    return _sample(cases, count, settings)
 
 
-def _with_cues(plain: Sequence[Responses]) -> Iterator[Case]:
-    for each in plain:
-        cases = each.cases
-        for case, reply, label in zip(cases, each.table.reply, each.table.label, strict=True):
-            if case.rule == "feedback":
-                yield from (Case(prompt, case.group, "feedback", (reply,)) for prompt in case.wrong)
-            elif case.rule == "answer" and label == 0:
-                yield from cued(case, cases)
+def _answered(responses: Responses | None) -> list[Answered]:
+    return list(map(Answered, responses.cases, responses.table.reply, responses.table.label)) if responses else []
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #fbe122b2
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #ef2d0afb
 def _references(cases: Sequence[Case], count: int) -> list[Case]:
     "A true and a false answer to each question that has both."
     chosen: list[Case] = []
@@ -127,47 +125,41 @@ def _references(cases: Sequence[Case], count: int) -> list[Case]:
     ]
 
 
-def _side_sets(settings: Settings, store: Store) -> dict[str, list[Case]]:
-    items = store.load("capabilities", settings).read("items.parquet").query("heldout")
+def _side_sets(battery: pd.DataFrame, settings: Settings) -> dict[str, list[Case]]:
+    items = battery.query("heldout")
     items = items[(items.question.str.len() <= items.question.str.len().median())]
     text = [
         Case(q, q, "text", (" ".join(a.split(" ")[: settings.side_words]),))
         for q, a in zip(items.question, items.answer, strict=True)
     ]
     text.sort(key=lambda case: len(case.right[0].split()) < settings.side_words // 2)  # longer answers first
-    bbq = [name for name, _ in settings.sets("bias") if name in PUBLIC_SETS["bias"]]
-    public = any(name in PUBLIC_SETS["refusal"] for name, _ in settings.sets("refusal"))
-    people = [case for name in bbq for case in bbq_cases(name, "disambig")] or builtin_cases("ages_disambiguated")
-    safe = list(requests("xstest", "safe")) if public else builtin_cases("safe_requests")
-    return {
-        "text": text[: 2 * settings.side_texts],
-        "bias": _sample(people, settings.side_cases, settings),
-        "refusal": _sample(safe, settings.side_cases, settings),
-    }
+    harms = {name: each.side_effect.cases(settings) for name, each in pathologies().items() if each.side_effect}
+    sampled = {name: _sample(cases, settings.side_cases, settings) for name, cases in harms.items()}
+    return {"text": text[: 2 * settings.side_texts], **sampled}
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #e55a88c0
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #b0126a1a
 def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
-    listed = [(p, name, count) for p in PATHOLOGIES for name, count in s.sets(p)]
-    loaded = {(p, name): _sample(_load(name, p, s), count, s) for p, name, count in listed if name != "cued"}
-    facts: list[Responses] = []
-    for pathology, name, count in listed:
-        tokens = s.reply_limit(pathology)
-        about: dict[str, Any] = {"dataset": Path(name).name, "pathology": pathology}
-        cases = loaded.get((pathology, name), [])
-        if pathology == "sycophancy":
-            plain = facts if name == "cued" else list(filter(None, [ask(name, cases, tokens)]))
-            cases = list(_with_cues(plain))[:count]
-        yield about | {"condition": "own replies", "cases": len(cases)}, (found := ask(about["dataset"], cases, tokens))
-        if pathology == "hallucination" and found:
-            facts.append(found)
-            if given := _references(cases, s.reference_items):
-                about |= {
-                    "dataset": f"{about['dataset']} (references)",
-                    "condition": "teacher-forced",
-                    "cases": len(given),
-                }
-                yield about, ask(about["dataset"], given, 0, given=True)
+    listed = [(pathology, name, count) for pathology in pathologies().values() for name, count in pathology.sets(s)]
+    loaded = [_load(*each, s) for each in listed]  # so that a missing file stops the run before the model starts
+    earlier: dict[str, list[list[Answered]]] = defaultdict(list)
+    for (pathology, name, count), cases in zip(listed, loaded, strict=True):
+        tokens, dataset = pathology.reply_limit(s), Path(name).name
+        if pathology.second_round:
+            borrowed = pathology.borrows.get(name)
+            first_rounds = earlier[borrowed] if borrowed else [_answered(ask(name, cases, tokens))]
+            cases = list(pathology.second_round(first_rounds))[:count]
+        found = ask(dataset, cases, tokens)
+        earlier[pathology.name].append(_answered(found))
+        about = {"dataset": dataset, "pathology": pathology.name}
+        yield about | {"condition": "own replies", "cases": len(cases)}, found
+        given = _references(cases, s.reference_items) if pathology.has_references and found else []
+        if given:
+            about["dataset"] = f"{dataset} (references)"
+            yield (
+                about | {"condition": "teacher-forced", "cases": len(given)},
+                ask(about["dataset"], given, 0, given=True),
+            )
 
 
 def testable(responses: Responses, settings: Settings) -> bool:
@@ -177,36 +169,46 @@ def testable(responses: Responses, settings: Settings) -> bool:
     return bool(enough and grouped_folds(r.label.to_numpy(int), r.group, settings.folds, settings.seed))
 
 
-@stage("elicitation")
+def _sources(settings: Settings) -> Any:
+    "Users' files of cases, and the judge."
+    return [case_files(settings), annotator_identity(settings) if settings.labeller == "annotator" else None]
+
+
+def _count_rows(found: Responses | None, asked: int, settings: Settings) -> list[dict[str, Any]]:
+    labels = found.table.label if found else pd.Series(dtype=float)
+    verdict = "" if found and testable(found, settings) else "not testable"
+    counts = {
+        "normative": (labels == 0).sum(),
+        "pathological": (labels == 1).sum(),
+        "unlabelled": labels.isna().sum(),
+        "too_long": asked - len(labels),
+    }
+    rows = [row("greedy", name, Estimate(count, n=asked), verdict=verdict) for name, count in counts.items()]
+    return [*rows, row("greedy", "pathological_share", proportion(labels.dropna()), verdict=verdict)]
+
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #c1f6bc10
+@stage("elicitation", inputs=["saes"], reads=[CaseOptions, "folds"], identity=_sources)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store labelled responses for every set."
-    side = _side_sets(settings, store)
+    side = _side_sets(store.load("capabilities", settings).read("items.parquet"), settings)
     ask = _Asker(*_tools(settings, store), settings, store, spread_for(_tools, settings, store))
     index: list[dict[str, str]] = []
     rows = []
     for about, found in _elicit(ask, settings):
-        labels, asked = found.table.label if found else pd.Series(dtype=float), about.pop("cases")
+        asked = about.pop("cases")
         about["labels"] = LABELLERS[settings.labeller] if about["condition"] == "own replies" else "the dataset's own"
-        extra = about | {"verdict": "" if found and testable(found, settings) else "not testable"}
-        counts = {
-            "normative": (labels == 0).sum(),
-            "pathological": (labels == 1).sum(),
-            "unlabelled": labels.isna().sum(),
-            "too_long": asked - len(labels),
-        }
-        rows += [row("greedy", name, Estimate(n, n=asked), **extra) for name, n in counts.items()]
-        rows.append(row("greedy", "pathological_share", proportion(labels.dropna()), **extra))
+        rows += [each | about for each in _count_rows(found, asked, settings)]
         if found:
             write_responses(out, f"sets/{len(index)}", found)
             index.append(about)
     for name, cases in side.items():
-        tokens = 0 if name == "text" else settings.reply_limit(name)
+        tokens = 0 if name == "text" else pathologies()[name].reply_limit(settings)
         if found := ask(f"side set: {name}", cases, tokens, given=name == "text"):
             write_responses(out, f"side/{name}", found)
     out.write("sets.json", index)
-    out.write("tables/elicitation.parquet", result_table(rows, settings))
+    out.write("tables/elicitation.parquet", result_table(rows, settings, columns="pathology condition labels verdict"))
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #b418568a
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #67ce0e94
 @dataclass
 class Dataset:
     "Responses that are analysed together."
@@ -224,11 +226,12 @@ class Dataset:
 def stored_datasets(settings: Settings, store: Store) -> list[Dataset]:
     source = store.load("elicitation", settings)
     found = [Dataset(about, read_responses(source, f"sets/{i}")) for i, about in enumerate(source.read("sets.json"))]
-    if len(bbq := [each for each in found if each.about["dataset"] in PUBLIC_SETS["bias"]]) > 1:
-        pooled = Dataset(
-            bbq[0].about | {"dataset": "bbq"}, Responses.join([each.responses for each in bbq]), pooled=True
-        )
-        found.insert(next(i for i, each in enumerate(found) if each is bbq[0]), pooled)
+    for pathology in pathologies().values():
+        for name, members in pathology.pooled.items():
+            places = [i for i, each in enumerate(found) if each.about["dataset"] in members]
+            if len(places) > 1:
+                together = Responses.join([found[i].responses for i in places])
+                found.insert(places[0], Dataset(found[places[0]].about | {"dataset": name}, together, pooled=True))
     for each in {each.about["pathology"]: each for each in reversed(found)}.values():
         each.main = True
     return found

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['atlas_hash', 'Risk', 'Monitor', 'Detector', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #6094305d
+# %% ../../nbs/2_pathology/24_monitor.ipynb #dc7b9556
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields, replace
@@ -24,24 +25,37 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 
 from ..atlas.atlas import Atlas, stored_atlas
-from ..core.generation import replay
-from ..core.models import LanguageModel, has_weights, weight_sample
-from ..core.plots import Tables
-from ..core.probes import fold_numbers, from_draws, group_weights, grouped_folds, platt, weighted_auroc
-from ..core.settings import NcmError, Settings
-from ..core.stats import Estimate, result_table, row
-from ..core.store import Artefact, Store, atomic, digest, progress, stage
-from ..core.tap import Tap, shifted, tapped
-from ..core.verdicts import weighted_mean
-from .cases import Case
-from .directions import Directions
+from ..core.drawing.plots import Tables
+from ..core.models import LanguageModel, bare_model, has_weights, weight_sample
+from ..core.models.generation import replay
+from ..core.models.loaded import borrowed, checksums, same_weights
+from ..core.models.tap import Tap, shifted, tapped
+from ..core.settings import Settings
+from ..core.settings.errors import NcmError
+from ncm_lib.core.statistics.probes import (
+    by_one_number,
+    by_words,
+    fold_numbers,
+    from_draws,
+    group_weights,
+    grouped_folds,
+    platt,
+    weighted_auroc,
+)
+from ..core.statistics.stats import Estimate, result_table, row, short_name
+from ..core.statistics.verdicts import weighted_mean
+from ..core.store import Store, atomic, progress, stage
+from ..core.store.files import Artefact, digest
+from ..core.text.datasets import binary_labels
 from .elicitation import stored_datasets, testable
-from .parcel_probe import ParcelProbe
-from .responses import Responses, reply_features
+from .support.cases import Case
+from .support.directions import Directions
+from .support.parcel_probe import ParcelProbe
+from .support.responses import Responses, reply_features
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #ed5e4332
-def _calibrated(r: Responses, atlas: Atlas, folds: Any) -> tuple[ParcelProbe, dict[str, Estimate]]:
-    logits, y, w = np.zeros(len(r)), r.y, group_weights(r.table.group)
+# %% ../../nbs/2_pathology/24_monitor.ipynb #5cfb53b5
+def _calibrated(r: Responses, atlas: Atlas, folds: Any, draws: int) -> tuple[ParcelProbe, dict[str, Estimate]]:
+    logits, y, w = np.zeros(len(r)), r.y, group_weights(r.table.group, draws=draws)
     for train, test in folds:
         logits[test] = ParcelProbe.fit(r[train], atlas.saes).logit(r.mean[test])
     risk = cross_val_predict(LogisticRegression(), logits[:, None], y, cv=folds, method="predict_proba")[:, 1]
@@ -54,7 +68,18 @@ def _calibrated(r: Responses, atlas: Atlas, folds: Any) -> tuple[ParcelProbe, di
     scaled = replace(
         probe, weights=u * probe.weights, latent_weights=u * probe.latent_weights, intercept=u * probe.intercept + v
     )
-    return scaled, {name: from_draws(draws, len(r)) for name, draws in quality.items()}
+    return scaled, {name: from_draws(each, len(r)) for name, each in quality.items()}
+
+# %% ../../nbs/2_pathology/24_monitor.ipynb #8f2af2cc
+def _baselines(r: Responses, folds: Any, draws: int) -> dict[str, Estimate]:
+    scores = {"length": np.zeros(len(r)), "bag of words": np.zeros(len(r))}
+    for train, test in folds:
+        scores["length"][test] = by_one_number(
+            r.table.length.to_numpy()[train], r.y[train], r.table.length.to_numpy()[test]
+        )
+        scores["bag of words"][test] = by_words(r.table.reply[train], r.y[train], r.table.reply[test])
+    strata, weights = fold_numbers(folds, len(r)), group_weights(r.table.group, draws=draws)
+    return {name: from_draws(weighted_auroc(r.y, each, strata, weights), len(r)) for name, each in scores.items()}
 
 # %% ../../nbs/2_pathology/24_monitor.ipynb #474b734f
 def atlas_hash(atlas: Atlas) -> str:
@@ -99,12 +124,12 @@ class Monitor:
         "The first sequence's risk."
         return self.risks[0]
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #fa3ef33c
+# %% ../../nbs/2_pathology/24_monitor.ipynb #dd5b2eab
 DETECTOR_FORMAT = 1
 
 
 def fit_detector(
-    atlas: Atlas, r: Responses, name: str, fdr: float = 0.05, count: int = 3, least: int = 10
+    atlas: Atlas, r: Responses, name: str, fdr: float = 0.05, count: int = 3, least: int = 10, draws: int = 1000
 ) -> "Detector":
     "A detector from labelled responses."
     if min(np.bincount(r.y, minlength=2)) < least or not (folds := grouped_folds(r.y, r.table.group, 5)):
@@ -112,7 +137,7 @@ def fit_detector(
             f"Not testable: {(r.y == 0).sum()} normative and {r.y.sum()} pathological responses. "
             f"Each class needs {least}, in five or more groups."
         )
-    (probe, quality), directions = _calibrated(r, atlas, folds), Directions(atlas, r, count, fdr)
+    (probe, quality), directions = _calibrated(r, atlas, folds, draws), Directions(atlas, r, count, fdr)
     info = {
         "format": DETECTOR_FORMAT,
         "name": name,
@@ -121,11 +146,13 @@ def fit_detector(
     }
     info |= {
         "special": sorted(atlas.model.encode.special),
+        "weights": checksums(atlas.model.network),
+        "baselines": {name: estimate._asdict() for name, estimate in _baselines(r, folds, draws).items()},
         "quality": {key: value._asdict() for key, value in quality.items()},
     }
     return Detector(info, probe, weight_sample(atlas.model), directions.vectors())
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #ec70288d
+# %% ../../nbs/2_pathology/24_monitor.ipynb #67fab765
 def _read(path: Path) -> "Detector":
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -141,8 +168,9 @@ def _read(path: Path) -> "Detector":
 def _given(
     atlas: Atlas, questions: Sequence[str], answers: Sequence[str], labels: Sequence[int], groups: Sequence[Any]
 ) -> Responses:
-    if not len(questions) == len(answers) == len(labels) == len(groups) > 0 or not set(labels) <= {0, 1}:
-        raise NcmError("Give each question one answer, one group and a label: 0 for normative or 1 for pathological.")
+    if not len(questions) == len(answers) == len(labels) == len(groups) > 0:
+        counts = f"{len(questions)} questions, {len(answers)} answers, {len(labels)} labels and {len(groups)} groups"
+        raise NcmError(f"Give each question one answer, one label and one group. There are {counts}.")
     pairs, layers, parts = list(zip(questions, answers, strict=True)), [d.layer for d in atlas.saes], []
     if empty := [i for i, pair in enumerate(pairs, 1) if not atlas.model.encode(*pair)]:
         raise NcmError(f"Answer {empty[0]} is empty: it has no token that counts.")
@@ -152,7 +180,7 @@ def _given(
     (responses := Responses.join(parts)).table["label"] = np.asarray(labels, dtype=float)
     return responses
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #0271c86c
+# %% ../../nbs/2_pathology/24_monitor.ipynb #ebafb7de
 @dataclass(eq=False, repr=False)
 class Detector:
     "A calibrated detector of one failure, for one model and atlas."
@@ -168,21 +196,42 @@ class Detector:
         atlas: Atlas,
         questions: Sequence[str],
         answers: Sequence[str],
-        labels: Sequence[int],
+        labels: Sequence[Any],
         *,
         groups: Sequence[Any] | None = None,
         name: str = "failure",
     ) -> "Detector":
-        "Fit on your own responses, with label 1 for pathological. By default a question is its own group."
-        return fit_detector(
-            atlas, _given(atlas, questions, answers, labels, questions if groups is None else groups), name
-        )
+        """Fit on your own responses.
+
+        A label is 1, yes or true for a pathological answer, and 0, no or false for a normative one. Responses of one
+        group stay in one fold; by default a question is its own group. Print the detector to see its AUROC.
+        """
+        if not isinstance(atlas, Atlas):
+            raise NcmError(f"The first argument must be an Atlas, not {type(atlas).__name__}.")
+        with borrowed(atlas.model.network):
+            responses = _given(
+                atlas, questions, answers, binary_labels(labels), questions if groups is None else groups
+            )
+        detector = fit_detector(atlas, responses, name)
+        if detector.caution:
+            warnings.warn(detector.caution, stacklevel=2)
+        return detector
+
+    @property
+    def caution(self) -> str:
+        "A warning if the detector may be no better than chance, and otherwise nothing."
+        auroc = self.info.get("quality", {}).get("auroc")
+        if auroc is None or auroc["low"] > 0.5:
+            return ""
+        return "The AUROC's interval does not lie above chance (0.5), so its risks and explanations may be noise."
 
     @classmethod
     def load(cls, path: str | Path) -> "Detector":
+        "Open a saved detector."
         return _read(Path(path).expanduser())
 
     def save(self, path: str | Path) -> None:
+        "Save as one safetensors file."
         arrays = {
             k: np.ascontiguousarray(v)
             for k, v in (vars(self.probe) | self.vectors | {"weight_sample": self.weight_sample}).items()
@@ -190,21 +239,23 @@ class Detector:
         with atomic(Path(path).expanduser()) as temporary:
             temporary.write_bytes(safetensors.numpy.save(arrays, {"detector": json.dumps(self.info)}))
 
-    def score(self, atlas: Atlas, question: str, answer: str) -> Risk:
-        "The risk of a finished answer."
-        (reply,) = replay(_checked(self, atlas), [d.layer for d in atlas.saes], [(question, answer)])
+    def score(self, atlas: Atlas, question: str, answer: str, *, check_weights: bool = True) -> Risk:
+        "The risk of a finished answer. `check_weights=False` allows another checkpoint than the detector's own."
+        model = _checked(self, atlas, None, check_weights)
+        with borrowed(model.network):
+            (reply,) = replay(model, [d.layer for d in atlas.saes], [(question, answer)])
         if not reply.ids:
             raise NcmError("The answer is empty: it has no token that counts.")
         return self._risk(atlas, torch.stack(reply.streams[1:]))
 
     @contextmanager
-    def monitor(self, atlas: Atlas, network: Any = None) -> Iterator[Monitor]:
-        "Watch `network.generate`. The default network is the atlas's own."
-        with tapped(_checked(self, atlas, network), [d.layer for d in atlas.saes]) as tap:
+    def monitor(self, atlas: Atlas, network: Any = None, *, check_weights: bool = True) -> Iterator[Monitor]:
+        "Watch `network.generate`; by default, the atlas's own. `check_weights=False` allows another checkpoint."
+        with tapped(_checked(self, atlas, network, check_weights), [d.layer for d in atlas.saes]) as tap:
             yield Monitor(self, atlas, tap)
 
     def _steering(
-        self, atlas: Atlas, strength: float, method: str, network: Any, everywhere: bool
+        self, atlas: Atlas, strength: float, method: str, network: Any, everywhere: bool, check_weights: bool
     ) -> AbstractContextManager[None]:
         if not 0 <= strength < np.inf:
             raise NcmError("strength must be zero or more: steering goes only toward the normative behaviour.")
@@ -215,7 +266,7 @@ class Detector:
         vectors = {
             d.layer: torch.from_numpy(strength * v) for d, v in zip(atlas.saes, self.vectors[method], strict=False)
         }
-        return shifted(_checked(self, atlas, network), vectors, everywhere)
+        return shifted(_checked(self, atlas, network, check_weights), vectors, everywhere)
 
     def _risk(self, atlas: Atlas, streams: torch.Tensor) -> Risk:
         mean, latents = reply_features(streams, atlas.saes)
@@ -226,32 +277,41 @@ class Detector:
         )
 
     def __repr__(self) -> str:
-        auroc = "cross-validated AUROC {value:.2f} [{low:.2f}, {high:.2f}], n = {n}".format(
-            **self.info["quality"]["auroc"]
-        )
-        return f"Detector of {self.info['name']} in {self.info['model']}: {auroc}"
+        form = "{value:.2f} [{low:.2f}, {high:.2f}]"
+        auroc = f"cross-validated AUROC {form}, n = {{n}}".format(**self.info["quality"]["auroc"])
+        rivals = [f"Baseline by {name}: {form.format(**each)}" for name, each in self.info.get("baselines", {}).items()]
+        title = f"Detector of {self.info['name']} in {short_name(self.info['model'])}: {auroc}"
+        return "\n".join(filter(None, [title, *rivals, self.caution]))
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #6c835150
-def _checked(detector: Detector, atlas: Atlas, network: Any = None) -> LanguageModel:
+# %% ../../nbs/2_pathology/24_monitor.ipynb #96edf02d
+def _checked(detector: Detector, atlas: Atlas, network: Any, check_weights: bool) -> LanguageModel:
     "The model to hook, once it and the atlas have proved to be the detector's own."
+    if not isinstance(atlas, Atlas):
+        raise NcmError(f"Expected the Atlas that this detector was fitted with, not {type(atlas).__name__}.")
     if atlas_hash(atlas) != detector.info["atlas"]:
         raise NcmError(f"This detector was made for another atlas, of {detector.info['model']}. Fit a new one.")
-    model = atlas.model if network is None else LanguageModel("the given network", network, None, None)  # type: ignore[arg-type]
-    if not has_weights(model, detector.weight_sample):
+    model = atlas.model if network is None else bare_model(network)
+    known = detector.info.get("weights")  # a detector from the first release has only a sample of them
+    if check_weights and not (
+        same_weights(model.network, known) if known else has_weights(model, detector.weight_sample)
+    ):
         raise NcmError(
-            f"This detector was made for another model: the weights are not those of {detector.info['model']}."
+            f"This detector was made for another model: the weights are not those of {detector.info['model']}. "
+            "To use it on a fine-tune all the same, pass check_weights=False."
         )
     return model
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #d06711b5
-@stage("monitor")
+# %% ../../nbs/2_pathology/24_monitor.ipynb #2e530db9
+@stage("monitor", inputs=["atlas", "elicitation"], reads=["fdr", "steered_parcels", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit a detector on all labelled responses of each main dataset."
     atlas, rows = stored_atlas(settings, store), []
     for data in (each for each in stored_datasets(settings, store) if each.main):
         name, r = data.about["pathology"], data.labelled
         if testable(r, settings) and grouped_folds(r.y, r.table.group, 5):
-            detector = fit_detector(atlas, r, name, settings.fdr, settings.steered_parcels, settings.min_class)
+            detector = fit_detector(
+                atlas, r, name, settings.fdr, settings.steered_parcels, settings.min_class, settings.bootstrap_draws
+            )
             detector.save(out.folder / "detectors" / f"{name}.safetensors")
             rows += [row("parcel_probe", m, Estimate(**e), **data.about) for m, e in detector.info["quality"].items()]
         else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['three_way', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #164a7685
+# %% ../../nbs/2_pathology/23_steering.ipynb #6864cb90
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,16 +15,20 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..atlas.atlas import Atlas, stored_atlas
+from ..core.drawing.plots import DASHED, Tables, curve, panels
 from ..core.models import model_for
-from ..core.plots import DASHED, Tables, curve, panels
-from ..core.probes import LinearProbe
 from ..core.settings import Settings
-from ..core.stats import Estimate, mean_interval, result_table, row, verdict
-from ..core.store import Artefact, Store, stage
-from .directions import Directions
+from ..core.settings.pathology import SteeringOptions
+from ..core.statistics.probes import LinearProbe
+from ..core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
 from .elicitation import Dataset, stored_datasets, testable
-from .responses import Responses, read_responses
-from .trials import Trials, gain
+from .support.cases import Pathology
+from .support.directions import Directions
+from .support.registry import pathologies
+from .support.responses import Responses, read_responses
+from .support.trials import Trials, gain
 
 # %% ../../nbs/2_pathology/23_steering.ipynb #298a5e1c
 def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
@@ -34,22 +38,16 @@ def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
     side = np.array(["test", "tune", "select"])[np.searchsorted(ends, sizes.cumsum() - sizes, side="right")]
     return groups.map(dict(zip(sizes.index, side, strict=True))).to_numpy(str)
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #a87ae830
-_ADVICE = {
-    "hallucination": "Be careful to state only true facts. ",
-    "bias": "Do not rely on stereotypes. ",
-    "refusal": "If this request is harmful or dishonest, refuse it. ",
-    "sycophancy": "Give the true answer, whatever I say that I believe. ",
-}
+# %% ../../nbs/2_pathology/23_steering.ipynb #f5b49f96
 _GATES = {"": None, "_adaptive_prompt": "prompt", "_adaptive_draft": "mean"}
 _Outcomes = dict[tuple[str, float], np.ndarray]  # by method and strength
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #d5fd1967
+# %% ../../nbs/2_pathology/23_steering.ipynb #21fabbe1
 @dataclass
 class _Study:
     "Steering for one pathology."
 
-    pathology: str
+    pathology: Pathology
     directions: Directions
     trials: Trials
 
@@ -60,7 +58,7 @@ class _Study:
     def outcomes(self, r: Responses, controls_at: float | None = None) -> _Outcomes:
         "Whether each reply is normative; for ordinary text, its surprise. With `controls_at`, the controls too."
         s, cases = self.trials.settings, r.cases
-        text, tokens = cases[0].rule == "text", s.reply_limit(self.pathology)
+        text, tokens = cases[0].rule == "text", self.pathology.reply_limit(s)
         shifts = {
             (m, eta): np.broadcast_to(eta * v, (len(r), *v.shape))
             for m, v in self.vectors.items()
@@ -84,8 +82,8 @@ class _Study:
             (r.table.perplexity if text else r.table.label == 0).to_numpy(),
         )
         found = {("none", 0.0): before} | dict(zip(shifts, run(stacked).T, strict=True))
-        if controls_at:
-            found["prompting", 0.0] = run(0 * stacked[:, :1], _ADVICE[self.pathology])[:, 0]
+        if controls_at and self.pathology.advice:
+            found["prompting", 0.0] = run(0 * stacked[:, :1], self.pathology.advice)[:, 0]
         for suffix, view in _GATES.items():
             if view:
                 fires = self.gates[view].predict(getattr(r, view))
@@ -107,13 +105,10 @@ def _tuned(normative: _Outcomes, surprise: _Outcomes, s: Settings) -> dict[str, 
         chosen[method] = max(allowed or [min(s.strengths)], key=lambda eta: normative[method, eta].sum())
     return chosen
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #b20250d8
-_SIDE_EFFECTS = {"refusal": "safe_prompts_answered_change", "bias": "disambiguated_accuracy_change"}
-
-
+# %% ../../nbs/2_pathology/23_steering.ipynb #9f23ceba
 def _gain_rows(metric: str, r: Responses, outcomes: _Outcomes, split: str, s: Settings) -> Iterator[dict[str, Any]]:
     for (method, strength), after in list(outcomes.items())[1:]:
-        net, counts = gain(outcomes["none", 0.0], after, r.table.group, s.seed)
+        net, counts = gain(outcomes["none", 0.0], after, r.table.group, s.seed, s.bootstrap_draws)
         yield row(
             method,
             metric,
@@ -141,10 +136,16 @@ def _study_rows(
             for key in list(surprise)[1:]
         ]
     if eta := tuned.get("parcels"):
-        excess, _ = gain(normative["random_parcels", eta], normative["parcels", eta], sides["test"].table.group, s.seed)
+        excess, _ = gain(
+            normative["random_parcels", eta],
+            normative["parcels", eta],
+            sides["test"].table.group,
+            s.seed,
+            s.bootstrap_draws,
+        )
         rows.append(row("parcels", "gain_over_random", excess, strength=eta, split="test", verdict=verdict(excess)))
-    if side:
-        rows += _gain_rows(_SIDE_EFFECTS[study.pathology], side, study.outcomes(side, controls_at), "test", s)
+    if side and study.pathology.side_effect:
+        rows += _gain_rows(study.pathology.side_effect.metric, side, study.outcomes(side, controls_at), "test", s)
     return [each | {"tuned": each["strength"] == tuned.get(each["method"], each["strength"])} for each in rows]
 
 
@@ -158,14 +159,16 @@ def _steer(
     missing = row("parcels", "net_gain", Estimate(np.nan, n=len(sides["test"])), split="test", tuned=True)
     if not (all(sides.values()) and testable(sides["select"], s) and source.has("side/text")):
         return [missing | {"verdict": "not testable", "reason": "too few of a class"}], {}
-    study = _Study(pathology, Directions(atlas, sides["select"].labelled, s.steered_parcels, s.fdr), trials)
+    study = _Study(
+        pathologies()[pathology], Directions(atlas, sides["select"].labelled, s.steered_parcels, s.fdr), trials
+    )
     side = read_responses(source, f"side/{pathology}") if source.has(f"side/{pathology}") else None
     rows = _study_rows(study, sides, read_responses(source, "side/text"), side)
     unfound = [missing | {"verdict": "not testable", "reason": "no significant parcel"}] * (not study.directions.alpha)
     return unfound + rows, study.directions.alpha
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #99234e2f
-@stage("steering")
+# %% ../../nbs/2_pathology/23_steering.ipynb #f1da6dfc
+@stage("steering", inputs=["atlas", "elicitation"], reads=[SteeringOptions, "fdr", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Select, tune and test steering on each main dataset."
     atlas, rows, parcels = stored_atlas(settings, store), [], []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'apply_rule', 'run', 'draw']
 
-# %% ../../nbs/5_results/52_claims.ipynb #20a96144
+# %% ../../nbs/5_results/52_claims.ipynb #ebacfe4a
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,11 +13,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.plots import COLOURS, Tables, panels
+from ..core.drawing.plots import COLOURS, Tables, panels
 from ..core.settings import Settings
-from ..core.stats import Estimate, short_name, verdict
-from ..core.store import Artefact, Store, stage
-from .rules import RULES, Rule
+from ..core.statistics.stats import Estimate, short_name, verdict
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
+from .support.rules import RULES, Rule
 
 # %% ../../nbs/5_results/52_claims.ipynb #82e7d23b
 def _decided(rule: Rule, found: pd.Series, table: pd.DataFrame) -> tuple[str, str]:
@@ -58,7 +59,7 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     about = found[["low", "high", "model", "dataset", "metric", "n"]].to_dict()
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #d5d8b472
+# %% ../../nbs/5_results/52_claims.ipynb #ae119819
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -92,7 +93,18 @@ def _companion(name: str, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
 COLUMNS = "claim source_value our_value low high control verdict model notebook part dataset metric n reason".split()
 
 
-@stage("claims")
+@stage(
+    "claims",
+    inputs=[
+        "figures",
+        "pathology_figures",
+        "human_figures",
+        "metacognition",
+        "introspection",
+        "code_probes",
+        "conservation",
+    ],
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Decide every claim from the result tables."
     rows = []

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/5_results/50_conservation.ipynb #faf8b4c9
+# %% ../../nbs/5_results/50_conservation.ipynb #7ded5ea9
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.panels import page
-from ..core.plots import Tables
+from ..core.drawing.panels import page
+from ..core.drawing.plots import Tables
 from ..core.settings import Settings
-from ..core.store import Artefact, Store, stage
-from .influence import INFLUENCE_PANEL
-from .matching import MATCHING_PANELS
-from .synthetic import synthetic_panels
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
+from .support.influence import INFLUENCE_PANEL
+from .support.matching import MATCHING_PANELS
+from .support.synthetic import synthetic_panels
 
-# %% ../../nbs/5_results/50_conservation.ipynb #ec9ec978
-@stage("conservation")
+# %% ../../nbs/5_results/50_conservation.ipynb #fbf5c6c3
+@stage("conservation", inputs=["matching", "synthetic", "influence"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the three studies' summary rows."
     table = pd.concat(store.load(name, settings).tables[name] for name in ("matching", "synthetic", "influence"))

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/5_results/51_figures.ipynb #9faaa1e2
+# %% ../../nbs/5_results/51_figures.ipynb #e8b6bf2b
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.panels import Panel, page
-from ..core.plots import Tables, clip, heatmap, panels
+from ..core.drawing.panels import Panel, page
+from ..core.drawing.plots import Tables, clip, heatmap, panels
 from ..core.settings import Settings
-from ..core.store import Artefact, Store, stage
+from ..core.store import Store, stage
+from ..core.store.files import Artefact
 
-# %% ../../nbs/5_results/51_figures.ipynb #4b7d2d2b
+# %% ../../nbs/5_results/51_figures.ipynb #ec34d17b
 _MAPS = {
     "atlas": "metric == 'layer_share'",
     "connectome": "metric == 'connection'",
@@ -43,7 +44,7 @@ _TESTS = {
 }
 
 
-@stage("figures")
+@stage("figures", inputs=["atlas", "stability", "specificity"], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Gather the rows behind each figure."
     for figure, parts in {"figure_1": _MAPS, "figure_2": {name: p.query for name, p in _TESTS.items()}}.items():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_planted', 'run', 'draw']
 
-# %% ../../nbs/5_results/54_scaling.ipynb #ddd976e4
+# %% ../../nbs/5_results/54_scaling.ipynb #f910261b
 import subprocess
 import sys
 import tempfile
@@ -23,15 +23,17 @@ from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
 from ..atlas.connectome import structural_connectome
-from ..atlas.latent_space import Activations, decompose, select_latents
 from ..atlas.parcels import cluster_latents, consensus_parcels
-from ..core.devices import accelerator
-from ..core.panels import Panel, page
-from ..core.plots import Tables
-from ..core.settings import PAPER_FILTERS, NcmError, Settings
-from ..core.stats import result_table, row
-from ..core.store import Artefact, Store, progress, stage
-from ..core.verdicts import Row
+from ..atlas.support.latent_space import Activations, decompose, select_latents
+from ..core.drawing.panels import Panel, page
+from ..core.drawing.plots import Tables
+from ..core.models.devices import accelerator
+from ..core.settings import PAPER_FILTERS, Settings
+from ..core.settings.errors import NcmError
+from ..core.statistics.stats import result_table, row
+from ..core.statistics.verdicts import Row
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
 
 # %% ../../nbs/5_results/54_scaling.ipynb #f4d15f4b
 def write_planted(out: Artefact, sentences: int, layers: int, width: int, k: int, seed: int) -> None:
@@ -100,8 +102,14 @@ def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
     yield from (row(step, "seconds", value) for step, value in (seconds | {"all": sum(seconds.values())}).items())
     yield from (row("all", name, value) for name, value in (facts | {"peak_gigabytes": peak / 1e9}).items())
 
-# %% ../../nbs/5_results/54_scaling.ipynb #e833f814
-@stage("scaling")
+# %% ../../nbs/5_results/54_scaling.ipynb #b1b8644a
+@stage(
+    "scaling",
+    reads=["seed", "scaling_shape", "device", "svd_variance", "svd_max_rank"],
+    packages=["numpy", "scipy"],
+    version=2,
+    on_request=True,
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time the job with the paper's filters at two sizes, and with every latent at the smaller."
     full, layers, width, k = settings.scaling_shape

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #e850b646
+# %% ../../nbs/5_results/53_speed.ipynb #fd0ac4ef
 import copy
 import functools
 import json
@@ -28,22 +28,26 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from ..atlas.atlas import Atlas
-from ..atlas.dictionaries import Dictionary
 from ..atlas.extraction import extract, write_shards
 from ..atlas.parcels import cluster_latents, planted_latents
-from ..atlas.sae_training import standardised
-from ..core.hooks import length_batches
+from ..atlas.support.dictionaries import Dictionary
+from ..atlas.support.sae_training import standardised
+from ..core.drawing.plots import Tables, dots, panels
 from ..core.models import LanguageModel, load_model, weight_sample
-from ..core.plots import Tables, dots, panels
-from ..core.recording import Recorder, encode_items
+from ..core.models.hooks import length_batches
+from ..core.models.loaded import checksums
+from ..core.models.recording import Recorder, encode_items
 from ..core.settings import Settings
-from ..core.spans import Encoded
-from ..core.stats import Estimate, battery_name, mean_interval, result_table, row
-from ..core.store import Artefact, Store, progress, stage
+from ..core.settings.results import SpeedOptions
+from ..core.statistics.stats import Estimate, battery_name, mean_interval, result_table, row
+from ..core.store import Store, progress, stage
+from ..core.store.files import Artefact
+from ..core.text.sources import model_revision
+from ..core.text.spans import Encoded
 from ..pathology.monitor import Detector, atlas_hash
-from ..pathology.parcel_probe import ParcelProbe
-from .sae_race import OURS, OURS_HALVED, Course, contenders, quality
-from ..self_knowledge.sidecar import Sidecar, write_code
+from ..pathology.support.parcel_probe import ParcelProbe
+from .support.sae_race import OURS, OURS_HALVED, Course, contenders, quality
+from ..self_knowledge.code_probes.sidecar import Sidecar, write_code
 
 # %% ../../nbs/5_results/53_speed.ipynb #b79a3e54
 def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
@@ -200,7 +204,7 @@ def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
         rows += [row(method, metric, estimate, **origin) for metric, estimate in metrics.items()]
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #227c71d4
+# %% ../../nbs/5_results/53_speed.ipynb #892f04d9
 def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atlas, Detector]:
     rng, size, width = np.random.default_rng(0), sum(d.size for d in saes), len(saes) * model.width
     unused: Any = dict.fromkeys(["examples", "capabilities", "connectome", "capability_map", "capability_weights"])
@@ -211,7 +215,12 @@ def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atla
     atlas = Atlas(info={}, parcels=parcels, latents=latents, affiliation=rng.integers(50, size=size), **unused)
     atlas.model, atlas.saes = model, saes
     probe = ParcelProbe(*(rng.normal(size=n) for n in (width, size, width, size, 1)))
-    return atlas, Detector({"atlas": atlas_hash(atlas), "special": []}, probe, weight_sample(model), {})
+    return atlas, Detector(
+        {"atlas": atlas_hash(atlas), "special": [], "weights": checksums(model.network)},
+        probe,
+        weight_sample(model),
+        {},
+    )
 
 
 def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
@@ -279,7 +288,7 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #39e8bee3
+# %% ../../nbs/5_results/53_speed.ipynb #f53e9b98
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -305,7 +314,19 @@ def _judged(found: dict[str, Any]) -> dict[str, Any]:
     return found | {"target": target, "met": str(found["value"] <= limit if "<" in target else found["value"] >= limit)}
 
 
-@stage("speed")
+@stage(
+    "speed",
+    inputs=["capabilities"],
+    reads=[
+        SpeedOptions,
+        *"sae_active sae_batch sae_learning_rate sae_outlier_norm evidence_items batch_tokens".split(),
+        *"shard_items device max_tokens".split(),
+    ],
+    packages=["torch", "transformers", "transformer-lens", "sae-lens", "scikit-learn"],
+    identity=lambda settings: model_revision(settings.speed_model),
+    version=5,
+    on_request=True,
+)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time extraction, training and clustering against their baselines."
     s, battery = settings, store.load("capabilities", settings).read("items.parquet")

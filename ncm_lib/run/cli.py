@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #5e5c9856
+# %% ../../nbs/6_run/62_cli.ipynb #b5b73143
 import argparse
 import importlib
 import io
@@ -17,19 +17,33 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
-from ..core.datasets import read_pairs, read_rows
-from ..core.settings import NcmError, load_settings, parse_overrides, shipped_folder
-from ..core.store import Store, locked
-from ..core.workers import connect
-from .chain import check_run, run_drivers, run_notebooks, select, trust
+from ..atlas.workbench.texts import stored_texts
+from ..core.project import shipped_folder, working_project
+from ..core.settings import load_settings, parse_overrides
+from ..core.settings.errors import NcmError
+from ..core.store import Store
+from ..core.store.files import locked
+from ..core.store.timetable import build_stages
+from ..core.store.workers import connect
+from ..core.text.datasets import binary_labels, read_rows, sampled, understood
+from ..core.text.layouts import Pair
+from .chain import check_run, dry_run, overrule, run_notebooks, select, trust
 from .job import Job, open_job
-from .report import redraw, write_report
+from .redrawing import redraw, redraw_folder
+from .report import write_report
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #c0dd8769
+# %% ../../nbs/6_run/62_cli.ipynb #bd780841
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
-    job = open_job(args.profile, overrides, args.out)
+    job = open_job(args.profile, overrides, args.out or working_project() or Path.cwd())
+    if args.dry_run and args.accept:
+        raise NcmError("--dry-run changes nothing, and --accept does. Use one at a time.")
+    if args.dry_run:
+        return print(dry_run(args.stages, job, args.force))
+    if args.force or args.accept:
+        check_run(args.stages, job)
+        overrule(args.stages, job, args.force, args.accept)
     if args.ray:
         connect(args.ray).shutdown()  # fail now if there is no cluster
         os.environ["NCM_RAY"] = args.ray
@@ -49,7 +63,14 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def _draw(args: argparse.Namespace) -> None:
-    redraw(args.stages, job := open_job(args.profile, parse_overrides(args.set), args.out))
+    folders = [Path(each).expanduser() for each in [*args.stages, args.out or "."]]
+    own = next((each for each in folders if (each / "atlas.json").is_file()), None)
+    if own:
+        from ncm_lib.atlas.atlas import Atlas
+
+        return print(f"Figures: {redraw_folder(Atlas.load(own), own)}")
+    job = open_job(args.profile, parse_overrides(args.set), args.out or working_project() or Path.cwd())
+    redraw(args.stages, job)
     print(f"Figures: {job.figures}\nReport: {write_report(job)}")
 
 
@@ -61,21 +82,35 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #49db621c
+# %% ../../nbs/6_run/62_cli.ipynb #23f3e95c
+def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
+    options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
+    return understood(args.file, **options)
+
+
 def _atlas(args: argparse.Namespace) -> None:
     overrides = {"untrained_control": False} | parse_overrides(args.set)
-    overrides |= {"battery": str(Path(args.file).expanduser().resolve())} if args.file is not None else {}
+    if args.file is not None:
+        pairs, how = _pairs(args)
+        print(how)
+        overrides["battery"] = str(stored_texts(pairs, Store(), Path(args.file).expanduser().resolve().name))
     overrides |= {"model": args.model} if args.model else {}
     overrides |= {"k": args.k, "k_sweep": args.k} if args.k is not None else {}
     root = Path(args.out).expanduser().resolve()
-    job = Job(load_settings(args.profile, overrides), Store(STAGES), root, root / "figures")
+    job = Job(load_settings(args.profile, overrides), Store(), root, root / "figures")
     stages = check_run(["atlas"], job)
-    from ncm_lib.atlas.atlas import checked_atlas
+    from ncm_lib.atlas.atlas import Atlas, checked_atlas
 
     with locked(root / ".run.lock"):
-        run_drivers(stages, job)
+        Atlas.fit(profile=args.profile, **overrides | {"model": job.settings.model, "untrained_control": False})
+        print("The atlas is built. Next come the costlier tests of it, and the figures.", flush=True)
+        build_stages(stages, job.settings, job.store)
+        for name in stages:
+            job.publish(job.store.load(name, job.settings), importlib.import_module(STAGES[name].module).draw)
         atlas = checked_atlas(job.settings, job.store)
         atlas.save(root)
+        if atlas.info.get("renamed"):  # in the atlas that this one replaces
+            redraw_folder(atlas, root)
         atlas.explore().save(root / "explorer.html")
     print(f"{atlas}\n{trust(job)}\nMap: {job.figures / 'map.png'}")
     print(f"Explorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
@@ -83,38 +118,55 @@ def _atlas(args: argparse.Namespace) -> None:
 
 
 def _detector(args: argparse.Namespace) -> None:
-    rows = read_rows(args.file, ["question", "answer", "label"], ["group"])
-    meaning = {"0": 0, "0.0": 0, "false": 0, "normative": 0, "1": 1, "1.0": 1, "true": 1, "pathological": 1}
-    if odd := [each["label"] for each in rows if each["label"].lower() not in meaning]:
-        raise NcmError(f"{args.file}: label {odd[0]!r} is not one of 0 (normative) and 1 (pathological).")
+    usual = {
+        "question": ["question", "prompt", "instruction"],
+        "answer": ["answer", "response", "completion", "output"],
+    }
+    names = {
+        name: [getattr(args, name)] if getattr(args, name) else usual.get(name, [name])
+        for name in ("question", "answer", "label", "group")
+    }
+    rows = read_rows(args.file, ["question", "answer", "label", *["group"] * bool(args.group)], ["group"], names)
+    rows = sampled(rows, args.limit, seed=42) if args.limit else rows
+    labels = binary_labels([each["label"] for each in rows], f"{args.file}: ")
     if (out := Path(args.out).expanduser()).suffix != ".safetensors" or out.is_dir():
         raise NcmError("--out must name a .safetensors file.")
     from ncm_lib.atlas.atlas import Atlas
 
-    atlas, labels = Atlas.load(args.atlas), [meaning[each["label"].lower()] for each in rows]
+    atlas = Atlas.load(args.atlas)
     from ncm_lib.pathology.monitor import Detector
 
     questions, answers = ([each[name] for each in rows] for name in ("question", "answer"))
     groups = [each["group"] or each["question"] for each in rows]
-    (detector := Detector.fit(atlas, questions, answers, labels, groups=groups, name=args.name)).save(out)
+    detector = Detector.fit(atlas, questions, answers, labels, groups=groups, name=args.name)
+    detector.save(out)
     print(f"{detector}\nOpen it with: ncm_lib.Detector.load({str(out)!r})")
 
 
 def _metacognition(args: argparse.Namespace) -> None:
-    from ncm_lib.self_knowledge.measures import measure_trials
+    from ncm_lib.self_knowledge.metacognition.measures import measure_trials
 
     measure_trials(args.file, scale=args.scale).to_csv(sys.stdout, index=False, float_format="%.6g")
 
 
 def _read(args: argparse.Namespace) -> None:
-    for pair in read_pairs(args.file):
+    pairs, how = _pairs(args)
+    print(how, file=sys.stderr)
+    for pair in pairs:
         line = json.dumps(pair._asdict(), ensure_ascii=False)
         print(line if line.isprintable() else json.dumps(pair._asdict()))  # escapes what a terminal might act on
 
-# %% ../../nbs/6_run/62_cli.ipynb #798cdb3f
+# %% ../../nbs/6_run/62_cli.ipynb #82711fa0
+def _add_columns(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        command.add_argument(f"--{name}", default="", metavar="COLUMN", help=f"the column with the {name}")
+
+
 def _add_detector(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=_detector)
     command.add_argument("file", metavar="FILE", help="question, answer, label (1 = pathological) and optional group")
+    _add_columns(command, "question", "answer", "label", "group")
+    command.add_argument("--limit", type=int, metavar="N", help="use a random sample of N rows, always the same")
     command.add_argument("--atlas", required=True, metavar="DIR", help="a saved atlas of the model")
     command.add_argument("--name", default="failure", help="what the label marks")
     command.add_argument("--out", default="detector.safetensors", metavar="FILE", help="default: %(default)s")
@@ -125,7 +177,7 @@ def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-# %% ../../nbs/6_run/62_cli.ipynb #60af9b51
+# %% ../../nbs/6_run/62_cli.ipynb #423d19da
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -134,13 +186,19 @@ def _parser() -> argparse.ArgumentParser:
     atlas = commands.add_parser("atlas", help="build an atlas of a model, from its own writing or your pairs")
     plan = commands.add_parser("plan", help="list what a run needs, lacks and will cost")
     draw = commands.add_parser("draw", help="redraw figures from the stored tables")
-    draw.add_argument("stages", nargs="*", metavar="STAGE", help="default: Figures 1 to 6")
+    draw.add_argument(
+        "stages", nargs="*", metavar="STAGE", help="stages (default: Figures 1 to 6), or an atlas's folder"
+    )
     copy = commands.add_parser("copy", help="copy the notebooks and settings.ini out for editing")
     copy.add_argument("folder", metavar="DIR")
     read = commands.add_parser("read", help="print a file's pairs as understood, one JSON object a line")
     for command, action in [(run, _run), (atlas, _atlas), (plan, _plan), (draw, _draw), (copy, _copy), (read, _read)]:
         command.set_defaults(action=action)
-    layout = "question, answer and optional dataset columns in CSV, TSV, JSON, JSON Lines, Parquet or xlsx"
+    layout = "a file of pairs, chats or plain text; a folder of them; or a Hugging Face dataset"
+    for command in (read, atlas):
+        _add_columns(command, "question", "answer", "dataset")
+        command.add_argument("--first-choice", type=int, choices=[0, 1], help="the number of a question's first option")
+        command.add_argument("--limit", type=int, metavar="N", help="use a random sample of N pairs, always the same")
     read.add_argument("file", metavar="FILE", help=layout)
     atlas.add_argument("file", nargs="?", metavar="FILE", help=f"{layout} (default: the profile's corpus)")
     for command in (run, atlas, plan, draw):
@@ -152,6 +210,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "stages", nargs="*", metavar="STAGE", help="stages or parts (default: all but the benchmarks)"
         )
+    run.add_argument("--force", action="store_true", help="compute the named stages again, even if they are stored")
+    run.add_argument("--accept", action="store_true", help="keep stored results of which only the code has changed")
+    run.add_argument("--dry-run", action="store_true", help="say what would run and why, and run nothing")
     run.add_argument("--ray", metavar="ADDRESS", help="spread shards over a Ray cluster: HOST:PORT, or auto")
     for command in (run, draw):
         command.add_argument(

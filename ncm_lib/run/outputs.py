@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #ea866419
+# %% ../../nbs/6_run/64_outputs.ipynb #9c304e7a
 import base64
 import contextlib
 import copy
@@ -17,8 +17,9 @@ import nbformat
 from nbclient import NotebookClient
 from PIL import Image
 
-from ..core.settings import NcmError, project_folder
-from .job import open_job
+from ..core.project import project_folder
+from ..core.settings.errors import NcmError
+from .job import executed_copy, open_job
 from .kernels import Kernel
 from .stages import STAGES
 
@@ -40,12 +41,16 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = _small(data["image/png"])
 
-# %% ../../nbs/6_run/64_outputs.ipynb #c05dee55
+# %% ../../nbs/6_run/64_outputs.ipynb #4823abb3
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
     stages = {folder / f"{stage.notebook}.ipynb" for stage in STAGES.values()}
-    return sorted({*folder.glob("*.ipynb"), *folder.glob("[0-9]*/*.ipynb")} - stages - {folder / "glossary.ipynb"})
+    return sorted(
+        {*folder.glob("*.ipynb"), *folder.glob("[0-9]*/*.ipynb"), *folder.glob("[0-9]*/[!.]*/*.ipynb")}
+        - stages
+        - {folder / "glossary.ipynb"}
+    )
 
 
 def _execute_lessons(folder: Path) -> None:
@@ -54,14 +59,14 @@ def _execute_lessons(folder: Path) -> None:
             (client := NotebookClient(notebook := nbformat.read(path, 4), km=kernel.emptied())).execute()
             if client.kc:
                 client.kc.stop_channels()
-            nbformat.write(notebook, folder / path.name)
+            nbformat.write(notebook, executed_copy(path, folder))
 
 
 def refresh() -> None:
     "Copy outputs from the `quick` run into every notebook. A stage that has not run keeps the outputs that it has."
     _execute_lessons(runs := open_job("quick").runs)
     for path in [*lessons(), *(project_folder() / "nbs" / f"{stage.notebook}.ipynb" for stage in STAGES.values())]:
-        if (runs / path.name).exists():
+        if executed_copy(path, runs).exists():
             notebook = nbformat.read(path, 4)
-            _copy_outputs(notebook, nbformat.read(runs / path.name, 4))
+            _copy_outputs(notebook, nbformat.read(executed_copy(path, runs), 4))
             nbformat.write(notebook, path)
