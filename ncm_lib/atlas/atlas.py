@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affiliations', 'Atlas', 'run', 'stored_atlas', 'checked_atlas', 'draw']
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #c2b83fa9
+# %% ../../nbs/1_atlas/18_atlas.ipynb #6c6626ff
 import os
 import re
 import shutil
@@ -21,6 +21,7 @@ from .support.instrument import ADDED_TABLES, Instrument
 from .workbench.interface import Workbench
 from ..core.settings import Settings
 from ..core.settings.errors import NcmError
+from ..core.settings.options import CommonOptions
 from ..core.store import Store, stage
 from ..core.store.files import Artefact, locked
 from ..core.text.sources import model_revision
@@ -163,11 +164,14 @@ class Atlas(Workbench, Instrument):
         "Save to a folder, replacing any atlas in it and nothing else."
         _write(self, Path(folder).expanduser().resolve())
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #596beebc
-def _parcel_table(parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarray, settings: Settings) -> pd.DataFrame:
+# %% ../../nbs/1_atlas/18_atlas.ipynb #c4883978
+def _parcel_table(
+    parcels: pd.DataFrame, latents: pd.DataFrame, layers: np.ndarray, settings: CommonOptions
+) -> pd.DataFrame:
     from ncm_lib.core.statistics.stats import Estimate, result_table, row
 
-    counts, rows = pd.crosstab(latents.parcel, latents.layer).reindex(columns=layers, fill_value=0), []
+    counts = pd.crosstab(latents.parcel, latents.layer).reindex(columns=layers, fill_value=0)
+    rows = []
     for p, about in parcels.iterrows():
         facts = [("confidence", about.confidence, None), ("description_auroc", about.score, None)]
         facts += [("name_score", about.name_score, None), ("token_share", about.token_share, None)]
@@ -255,13 +259,14 @@ def checked_atlas(settings: Settings, store: Store) -> Atlas:
         atlas.checks = store.load("controls", settings).tables["controls"].query("method == 'atlas'")
     return atlas
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #bacac32d
+# %% ../../nbs/1_atlas/18_atlas.ipynb #296ed02e
 def draw(tables: "Tables") -> dict[str, "Figure"]:
     "Each parcel's layers, size, confidence and name score."
     from ncm_lib.core.drawing.plots import DASHED, clip, heatmap, panels
 
     table = tables["parcels"]
-    each, shares = table[table.metric == "confidence"], table[table.metric == "layer_share"].astype({"layer": int})
+    each = table[table.metric == "confidence"]
+    shares = table[table.metric == "layer_share"].astype({"layer": int})
     note = (
         f"Names: {'; '.join(each.source.unique())}. "
         "Confidence: the share of clustering runs that keep two members together. Dashed: chance."

@@ -57,7 +57,7 @@ def dataset_weights(table: pd.DataFrame) -> pd.DataFrame:
             weights[capability][dataset.strip()] = float(value)
     return pd.DataFrame.from_dict(weights, orient="index").reindex(table.capability).fillna(0.0)
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #73b7057b
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #598cf7d6
 def merge_terms(
     terms: Mapping[str, Sequence[str]],  # each term's benchmarks
     embed: Embed,
@@ -84,12 +84,13 @@ def merge_terms(
         known = [check_name(levels[term], LEVELS, "level") for term in members if levels and term in levels]
         texts = [descriptions[term] for term in members if descriptions and term in descriptions]
         datasets = ";".join(f"{dataset}:{count / len(members):.3g}" for dataset, count in cited.items())
-        level, description = max(known, key=known.count, default=""), (texts or [", ".join(members)])[0]
+        level = max(known, key=known.count, default="")
+        description = (texts or [", ".join(members)])[0]
         rows.append([members[0], level, description, datasets, ";".join(members)])
     return pd.DataFrame(rows, columns=[*_COLUMNS, "synonyms"])
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #54d9aed5
-def _sample(pairs: list[Pair], settings: Settings) -> list[Pair]:
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #92c0b66a
+def _sample(pairs: list[Pair], settings: BatteryOptions) -> list[Pair]:
     "A random sample of one dataset, within its budget."
     shuffled = Random(f"{pairs[0].dataset} {settings.seed}").sample(pairs, len(pairs))
     sizes = np.cumsum([len(pair.question) + len(pair.answer) for pair in shuffled])
@@ -97,7 +98,7 @@ def _sample(pairs: list[Pair], settings: Settings) -> list[Pair]:
     return shuffled[: min(affordable, settings.dataset_items)]
 
 
-def load_battery(settings: Settings) -> tuple[pd.DataFrame, pd.DataFrame, list[Pair]]:
+def load_battery(settings: BatteryOptions) -> tuple[pd.DataFrame, pd.DataFrame, list[Pair]]:
     "The capabilities, their dataset weights, and the pairs."
     own = read_capabilities(settings.capability_table) if settings.capability_table else None
     if settings.battery in ("builtin", "public"):
@@ -105,7 +106,8 @@ def load_battery(settings: Settings) -> tuple[pd.DataFrame, pd.DataFrame, list[P
         shipped = data_file("capabilities.csv")
         standard = pd.DataFrame(builtin_capabilities()) if builtin else read_capabilities(shipped)
         table = standard if own is None else own
-        weights, valid = dataset_weights(table), dataset_weights(standard).columns
+        weights = dataset_weights(table)
+        valid = dataset_weights(standard).columns
         names = [check_name(name, valid, "dataset") for name in weights]
         datasets = [builtin_pairs(name, settings.seed) if builtin else public_pairs(name) for name in names]
         return table, weights, [pair for dataset in datasets for pair in _sample(dataset, settings)]
@@ -135,8 +137,8 @@ def split_items(pairs: Sequence[Pair], heldout_share: float, seed: int) -> pd.Da
     due = np.floor(np.arange(len(questions) + 1) * heldout_share + 1e-9)
     return items.assign(heldout=keys.isin(questions[np.diff(due) > 0]))
 
-# %% ../../nbs/1_atlas/10_capabilities.ipynb #c91baf40
-def _sources(settings: Settings) -> Any:
+# %% ../../nbs/1_atlas/10_capabilities.ipynb #1e949862
+def _sources(settings: BatteryOptions) -> Any:
     "The hashes of the files that the battery comes from."
     shipped = [data_file("capabilities.csv"), data_file("sources.json")]
     files: Sequence[str | Path] = {"builtin": [], "public": shipped}.get(settings.battery, [Path(settings.battery)])
@@ -157,7 +159,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("items.parquet", items)
     out.write("capabilities.parquet", table)
     out.write("weights.parquet", weights.reset_index(drop=True))
-    counts, about = items.dataset.value_counts(), table.set_index("capability")[["level", "description"]]
+    counts = items.dataset.value_counts()
+    about = table.set_index("capability")[["level", "description"]]
     method = (
         "ours (model-labelled)"
         if settings.battery in ("builtin", "public") and not settings.capability_table

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dataset_score', 'fuse', 'capability_weights', 'level_contrast', 'evidence_agreement', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #5dd23fc1
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #56e3133c
 import itertools
 from typing import Any
 
@@ -18,6 +18,7 @@ from .granularity import stored_parcels
 from ..core.drawing.plots import DASHED, Tables, dots, heatmap, panels
 from ..core.settings import Settings
 from ..core.settings.atlas import CapabilityMapOptions
+from ..core.settings.options import CommonOptions
 from ncm_lib.core.statistics.stats import (
     Estimate,
     battery_name,
@@ -69,23 +70,26 @@ def capability_weights(fused: np.ndarray) -> np.ndarray:
     weights[empty, np.nanargmax(fused[empty], axis=1)] = 1
     return (weights / weights.sum(1, keepdims=True)).T
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #0c3ab510
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #e4309aff
 def level_contrast(weights: np.ndarray, levels: np.ndarray, independent: np.ndarray) -> float:
     "Mean cosine between the weights of same-level capabilities, minus that of the others."
     unit = weights / np.linalg.norm(weights, axis=0)
     cosines, same = unit.T @ unit, levels[:, None] == levels
-    inside, between = cosines[independent & same], cosines[independent & ~same]
+    inside = cosines[independent & same]
+    between = cosines[independent & ~same]
     return inside.mean() - between.mean() if inside.size and between.size else np.nan
 
 
 def _hierarchy_rows(
-    weights: np.ndarray, levels: np.ndarray, w: np.ndarray, depth: np.ndarray, names: list[str], s: Settings
+    weights: np.ndarray, levels: np.ndarray, w: np.ndarray, depth: np.ndarray, names: list[str], settings: CommonOptions
 ) -> list[dict[str, Any]]:
-    known, rng = levels != "", np.random.default_rng(s.seed)
-    weights, levels, independent = weights[:, known], levels[known], (w @ w.T == 0)[np.ix_(known, known)]
+    known, rng = levels != "", np.random.default_rng(settings.seed)
+    weights = weights[:, known]
+    levels = levels[known]
+    independent = (w @ w.T == 0)[np.ix_(known, known)]
     np.fill_diagonal(independent, False)
     observed = level_contrast(weights, levels, independent)
-    null = [level_contrast(weights, rng.permutation(levels), independent) for _ in range(s.permutations)]
+    null = [level_contrast(weights, rng.permutation(levels), independent) for _ in range(settings.permutations)]
     rows = [
         row("levels", "level_contrast", Estimate(observed, n=len(levels)), p=permutation_p(observed, null)),
         row("shuffled_levels", "level_contrast", null_band(null)),
@@ -141,7 +145,7 @@ def _agreement_rows(evidence: dict[str, np.ndarray], measured: np.ndarray) -> li
     pairs = itertools.combinations(evidence, 2)
     return [row(f"{a} and {b}", "spearman", evidence_agreement(evidence[a], evidence[b], measured)) for a, b in pairs]
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #c4431c1d
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #6016cbf2
 @stage(
     "capability_map", inputs=["interventions", "descriptions"], reads=[CapabilityMapOptions, "permutations"], version=2
 )
@@ -149,7 +153,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store M, its weights and the hierarchy."
     table, uses = stored_capabilities(settings, store)
     parcels = stored_parcels(settings, store)
-    effects, described = store.load("interventions", settings), store.load("descriptions", settings)
+    effects = store.load("interventions", settings)
+    described = store.load("descriptions", settings)
     embed = load_embedder(settings.embedder, settings.device)
     texts = [f"{name}. {description}" for name, description in table.description.items()]
     semantics = embed(texts) @ described.read("embeddings.safetensors")["parcels"].T
@@ -172,7 +177,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, rows in tables.items():
         out.write(f"tables/{name}.parquet", result_table(rows, settings, dataset=battery_name(settings)))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #fc2a8f9c
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #d15c6c1c
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -205,7 +210,8 @@ def draw(tables: Tables) -> dict[str, Figure]:
     table = table.sort_values(
         "level", key=lambda levels: levels.map({level: i for i, level in enumerate(LEVELS)}), kind="stable"
     )
-    grid, levels = _grid(table, "capability"), table.drop_duplicates("capability").level.value_counts(sort=False)
+    grid = _grid(table, "capability")
+    levels = table.drop_duplicates("capability").level.value_counts(sort=False)
     size = (max(7, 3.5 + 0.14 * min(grid.shape[1], 130)), 3.2 + 0.13 * min(len(grid), 130))
     figure, (ax,) = panels(
         table,

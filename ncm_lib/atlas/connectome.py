@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['structural_connectome', 'shuffled_within_layers', 'shuffled_connectomes', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #08aa2a86
+# %% ../../nbs/1_atlas/15_connectome.ipynb #d3def8f2
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,18 +19,21 @@ from .granularity import stored_parcels
 from .support.keywords import Parcellation
 from ..core.drawing.plots import Tables, dots, heatmap, panels
 from ..core.settings import Settings
+from ..core.settings.options import CommonOptions
 from ..core.statistics.stats import Estimate, null_band, permutation_p, result_table, row
 from ..core.store import Store, progress, stage
 from ..core.store.files import Artefact
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #81683c07
+# %% ../../nbs/1_atlas/15_connectome.ipynb #ec2a02b6
 def structural_connectome(
     decoders: np.ndarray, encoders: np.ndarray, layers: np.ndarray, labels: np.ndarray, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
     "S and the number of pairs behind each entry. `decoders` and `encoders` are latents x width."
-    decoders, encoders = normalize(decoders), normalize(encoders)
+    decoders = normalize(decoders)
+    encoders = normalize(encoders)
     total, pairs = np.zeros((2, k, k))
-    written, writers = np.zeros((k, decoders.shape[1])), np.zeros(k)  # sums over all earlier layers
+    written = np.zeros((k, decoders.shape[1]))
+    writers = np.zeros(k)  # sums over all earlier layers
     for layer in np.unique(layers):
         here = np.flatnonzero(layers == layer)
         members = sp.csr_array((np.ones(len(here), decoders.dtype), (labels[here], here)), (k, len(labels)))
@@ -40,7 +43,7 @@ def structural_connectome(
         writers += members.sum(1)
     return total / pairs.clip(1), pairs.astype(int)
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #94c171cc
+# %% ../../nbs/1_atlas/15_connectome.ipynb #dd799696
 def shuffled_within_layers(labels: np.ndarray, layers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     shuffled = labels.copy()
     for layer in np.unique(layers):
@@ -57,10 +60,8 @@ def _summaries(s: np.ndarray, pairs: np.ndarray) -> dict[str, float]:
 
 def _edge_rows(s: np.ndarray, pairs: np.ndarray, null: np.ndarray) -> list[dict]:
     spread = null.std(0, ddof=1)
-    z, q = (
-        np.divide(s - null.mean(0), spread, out=np.full_like(s, np.nan), where=spread > 1e-9),
-        np.full_like(s, np.nan),
-    )
+    z = np.divide(s - null.mean(0), spread, out=np.full_like(s, np.nan), where=spread > 1e-9)
+    q = np.full_like(s, np.nan)
     q[np.isfinite(z)] = false_discovery_control(2 * norm.sf(abs(z[np.isfinite(z)])))
     return [
         row(
@@ -75,9 +76,9 @@ def _edge_rows(s: np.ndarray, pairs: np.ndarray, null: np.ndarray) -> list[dict]
         for at in np.ndindex(s.shape)
     ]
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #9577b742
+# %% ../../nbs/1_atlas/15_connectome.ipynb #1db7d6e9
 def shuffled_connectomes(
-    decoders: np.ndarray, encoders: np.ndarray, parcels: Parcellation, settings: Settings
+    decoders: np.ndarray, encoders: np.ndarray, parcels: Parcellation, settings: CommonOptions
 ) -> np.ndarray:
     "Shuffles x sources x targets."
     rng, found = np.random.default_rng(settings.seed), []

@@ -63,8 +63,8 @@ def parse_description(reply: str) -> tuple[str, str]:
         raise ValueError("not a name and a description")
     return name.rstrip("."), text
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #621a4d21
-def proposals(prompts: Sequence[str], settings: Settings, store: Store) -> pd.DataFrame:
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #97bc58d1
+def proposals(prompts: Sequence[str], settings: NameOptions, store: Store) -> pd.DataFrame:
     "Every annotator's valid replies, with the columns parcel, name, description and source."
     rows = []
     for name in filter(None, (settings.annotator, *settings.more_annotators)):
@@ -75,7 +75,7 @@ def proposals(prompts: Sequence[str], settings: Settings, store: Store) -> pd.Da
         rows += [(p, *reply, f"model-labelled by {short_name(name)}") for p, reply in enumerate(replies) if reply]
     return pd.DataFrame(rows, columns=["parcel", "name", "description", "source"])
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #e9c3572f
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #878f3b01
 UNNAMED = "top words (no name fits)"
 
 
@@ -84,26 +84,31 @@ def name_parcels(
 ) -> pd.DataFrame:
     "Each parcel's name, description and source; whether it is a topic; and its test score, beside other names'."
     validation, test = heldout.halves()
-    choosing, testing = Predictor(validation.tokens, embed), Predictor(test.tokens, embed)
+    choosing = Predictor(validation.tokens, embed)
+    testing = Predictor(test.tokens, embed)
     ours, k = vocabulary(), len(words)
     theirs = [Candidate(t.name, "", "topics", choosing.nearest_words(t.name), t.source) for t in proposed.itertuples()]
-    candidates, told = ours + theirs, [""] * len(ours) + proposed.description.tolist()
+    candidates = ours + theirs
+    told = [""] * len(ours) + proposed.description.tolist()
     allowed = np.vstack([np.ones((len(ours), k), bool), np.eye(k, dtype=bool)[proposed.parcel.to_numpy(int)]])
 
     predictions = np.column_stack([choosing(each) for each in candidates])
     mixtures, validated = choose_names(predictions, validation.activations, token_weights(validation.tokens), allowed)
-    used, weights = np.flatnonzero(mixtures.any(1)), token_weights(test.tokens)
+    used = np.flatnonzero(mixtures.any(1))
+    weights = token_weights(test.tokens)
     predicted = unit_columns(np.column_stack([testing(candidates[i]) for i in used]), weights) @ mixtures[used]
     scores = normalize(predicted, axis=0).T @ unit_columns(test.activations, weights)  # names x parcels
 
     rows = []
     for parcel, strength in enumerate(mixtures.T):
         chosen = sorted(np.flatnonzero(strength), key=lambda i: -strength[i])
-        name, listed = " + ".join(candidates[i].name for i in chosen), " ".join(words[parcel][:10])
+        name = " + ".join(candidates[i].name for i in chosen)
+        listed = " ".join(words[parcel][:10])
         source = " and ".join(dict.fromkeys(candidates[i].source for i in chosen))
         description = told[chosen[0]] or f"Responds to {name}. Its top tokens are: {listed}"
         if validated[parcel] < min_score:
-            name, source = f"unnamed: {' '.join(words[parcel][:3]) or 'never active'}", UNNAMED
+            name = f"unnamed: {' '.join(words[parcel][:3]) or 'never active'}"
+            source = UNNAMED
             description = f"No name predicts this parcel well. Its top tokens are: {listed}"
         rows.append((name, description, source, source != UNNAMED and candidates[chosen[0]].kind == "topics"))
     table = pd.DataFrame(rows, columns=["name", "description", "source", "topic"])
@@ -121,8 +126,8 @@ def detection_scores(similarity: np.ndarray, activation: np.ndarray, count: int)
             scores[:, parcel] = (mean_rank - (top + 1) / 2) / (n - top)  # the Mann-Whitney identity
     return scores
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #21efea50
-def _prompts(training: TokenActivity, words: Sequence[list[str]], settings: Settings) -> list[str]:
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #b84fb18a
+def _prompts(training: TokenActivity, words: Sequence[list[str]], settings: NameOptions) -> list[str]:
     shown = passages(training, max(1, settings.example_count // 3), middling=0)
     texts = pd.Series(map(marked, shown.pieces, shown.activations), dtype=str)
     return [
@@ -140,8 +145,8 @@ def _result_rows(table: pd.DataFrame, aurocs: dict[str, np.ndarray], sentences: 
         rows.append(row("description", "auroc", Estimate(about.pop("score"), n=sentences), parcel=parcel, **about))
     return rows
 
-# %% ../../nbs/1_atlas/16_descriptions.ipynb #f51a51ad
-def _sources(settings: Settings) -> Any:
+# %% ../../nbs/1_atlas/16_descriptions.ipynb #f60c48a3
+def _sources(settings: NameOptions) -> Any:
     "The annotators' revisions, and our vocabulary."
     others = [] if settings.annotator_url else revisions(*settings.more_annotators)
     return [annotator_identity(settings)[-1], others, file_identity(data_file("vocabulary.toml"))]

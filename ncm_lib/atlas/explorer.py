@@ -19,7 +19,7 @@ import pandas as pd
 from ..core.project import data_file
 from ..core.store import atomic
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #6a5a3375
+# %% ../../nbs/1_atlas/19_explorer.ipynb #03307050
 def promoted_tokens(atlas: Any, count: int = 10) -> list[list[str]]:
     "For each parcel, the tokens whose logits its direction raises most."
     import torch
@@ -28,7 +28,8 @@ def promoted_tokens(atlas: Any, count: int = 10) -> list[list[str]]:
 
     latents, network = atlas.latents, atlas.model.network
     members = np.eye(len(atlas.parcels))[latents.parcel].T * latents.peak.to_numpy()
-    head, decoder = network.get_output_embeddings(), network.get_decoder()
+    head = network.get_output_embeddings()
+    decoder = network.get_decoder()
     vectors = torch.tensor(members @ directions(atlas.saes, latents.column.to_numpy())[0]).to(head.weight)
     norm = next((getattr(decoder, n) for n in ("norm", "final_layer_norm", "ln_f") if hasattr(decoder, n)), lambda v: v)
     logits = head(norm(vectors)) - head(norm(0 * vectors))
@@ -51,7 +52,7 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #9aa336be
+# %% ../../nbs/1_atlas/19_explorer.ipynb #5f4284ed
 def _strongest(values: pd.Series, count: int = 5) -> list[Any]:
     return list(values[values > 0].nlargest(count).items())
 
@@ -67,9 +68,12 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
     )
     height = np.linalg.svd(profile - profile.mean(0), full_matrices=False)[0][:, 0].argsort().argsort() / len(profile)
     drivers = _tokens(atlas, "drives")
-    sites, signatures, records = _neuronpedia(atlas.info["settings"]), atlas.info.get("signatures"), []
+    sites = _neuronpedia(atlas.info["settings"])
+    signatures = atlas.info.get("signatures")
+    records = []
     for p, about in atlas.parcels.iterrows():
-        own, capabilities = atlas.latents[atlas.latents.parcel == p], _strongest(atlas.capability_map[p])
+        own = atlas.latents[atlas.latents.parcel == p]
+        capabilities = _strongest(atlas.capability_map[p])
         linked = own[own.layer.isin(list(sites))].nlargest(8, "peak").itertuples()
         records.append(
             about.to_dict()
@@ -118,7 +122,7 @@ class Explorer:
         style = "width:100%;height:720px;border:0"
         return f'<iframe sandbox="{allowed}" style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #aa58aada
+# %% ../../nbs/1_atlas/19_explorer.ipynb #1d59de97
 @dataclass
 class Coloured:
     "An answer's tokens, each with the name of its strongest parcel, or nothing."
@@ -139,6 +143,7 @@ class Coloured:
             style = f"background:{colours.get(name, '#FFFFFF')}55"
             return f'<span title="{html.escape(name)}" style="{style}">{html.escape(text)}</span>'
 
-        text, legend = "".join(map(span, self.tokens, self.parcels)), "<br>".join(span(name, name) for name in colours)
+        text = "".join(map(span, self.tokens, self.parcels))
+        legend = "<br>".join(span(name, name) for name in colours)
         body = f'<p style="white-space:pre-wrap">{text}</p><small>{legend}</small>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sparse_latents', 'token_latents', 'averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #de4d7a33
+# %% ../../nbs/1_atlas/12_extraction.ipynb #9081bdbd
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,13 +27,14 @@ from ..core.models.recording import Batch, Recorder, encode_items, recorder_for,
 from ..core.settings import Settings
 from ..core.settings.atlas import ExtractionOptions
 from ..core.settings.errors import NcmError
+from ..core.settings.options import CommonOptions
 from ..core.statistics.stats import Estimate, result_table, row
 from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from ..core.store.workers import Spread, in_turn, spread_for
 from ..core.text.spans import Encoded
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #a8f374e3
+# %% ../../nbs/1_atlas/12_extraction.ipynb #f35f8468
 def _sparse(latents: torch.Tensor) -> sp.csr_array:
     rows, columns = latents.nonzero(as_tuple=True)
     where = (rows.int().cpu().numpy(), columns.int().cpu().numpy())
@@ -67,13 +68,15 @@ def sparse_latents(streams: Sequence[torch.Tensor], dictionaries: Sequence[Dicti
     "Tokens x all latents, from each SAE's tokens x width."
     if not all(stream.isfinite().all() for stream in streams):
         raise NcmError("The model's activations are not finite. Check its weights, or try dtype=float32.")
-    return sp.hstack([_encoded(d, h) for d, h in zip(dictionaries, streams, strict=True)], format="csr")
+    return sp.hstack(
+        [_encoded(dictionary, h) for dictionary, h in zip(dictionaries, streams, strict=True)], format="csr"
+    )
 
 
 def token_latents(batch: Batch, dictionaries: Sequence[Dictionary]) -> sp.csr_array:
     "Counted answer tokens x all latents."
     counted = batch.counted
-    return sparse_latents([batch.streams[d.layer][counted] for d in dictionaries], dictionaries)
+    return sparse_latents([batch.streams[dictionary.layer][counted] for dictionary in dictionaries], dictionaries)
 
 # %% ../../nbs/1_atlas/12_extraction.ipynb #8d94ddaa
 def averaging(items: Sequence[Encoded]) -> sp.csr_array:
@@ -82,7 +85,7 @@ def averaging(items: Sequence[Encoded]) -> sp.csr_array:
     weights = np.repeat(1 / sizes, sizes).astype(np.float32)
     return sp.csr_array((weights, np.arange(sizes.sum(), dtype=np.int32), np.r_[0, sizes.cumsum()].astype(np.int32)))
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #0304317f
+# %% ../../nbs/1_atlas/12_extraction.ipynb #3fa6251e
 class Extracted(NamedTuple):
     "One shard's results, with sentences in the order of their items."
 
@@ -103,9 +106,10 @@ def extract(
 ) -> Extracted:
     "Sentence means of every latent on some encoded items."
     sentences, means, raws, token_rows, owners = [], [], [], [], []
-    peaks = np.zeros(sum(d.size for d in dictionaries), np.float32)
+    peaks = np.zeros(sum(dictionary.size for dictionary in dictionaries), np.float32)
     for batch in record(items):
-        tokens, average = token_latents(batch, dictionaries), averaging(batch.items)
+        tokens = token_latents(batch, dictionaries)
+        average = averaging(batch.items)
         sentences += [(i, text) for i in batch.indices for text in items[i].sentences]
         means.append(average @ tokens)
         owner = np.repeat(batch.indices, [len(item.counted) for item in batch.items])
@@ -122,10 +126,10 @@ def extract(
     kept = sp.vstack(token_rows, format="csr")[np.concatenate(owners).argsort(kind="stable")] if by_token else None
     return Extracted(table.reset_index(drop=True), x, np.vstack(raws)[order], peaks, kept)
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #351f57d6
+# %% ../../nbs/1_atlas/12_extraction.ipynb #dc4593d7
 def _tools(settings: Settings, store: Store) -> tuple[Recorder, Sequence[Dictionary]]:
     dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
-    return recorder_for(model, [d.layer for d in dictionaries], settings, store), dictionaries
+    return recorder_for(model, [dictionary.layer for dictionary in dictionaries], settings, store), dictionaries
 
 
 class _Job(NamedTuple):
@@ -150,7 +154,7 @@ def write_shards(
     record: Recorder,
     dictionaries: Sequence[Dictionary],
     items: pd.DataFrame,
-    settings: Settings,
+    settings: ExtractionOptions,
     out: Artefact,
     spread: Spread = in_turn,
 ) -> None:
@@ -177,20 +181,21 @@ def write_shards(
         about = job.items[["dataset", "heldout"]].assign(truncated=job.items.index.isin(truncated))
         out.write(f"{name}.parquet", found.sentences.join(about, on="item"))  # written last: it marks the shard done
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #5f0ac165
+# %% ../../nbs/1_atlas/12_extraction.ipynb #cf300376
 @stage("extraction", inputs=["saes"], reads=[ExtractionOptions], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the sentence x latent matrix in shards."
-    items, (record, dictionaries) = stored_items(settings, store), _tools(settings, store)
+    items = stored_items(settings, store)
+    record, dictionaries = _tools(settings, store)
     write_shards(record, dictionaries, items, settings, out, spread_for(_tools, settings, store))
-    layers = np.array([d.layer for d in dictionaries])
+    layers = np.array([dictionary.layer for dictionary in dictionaries])
     out.write(
         "columns.safetensors", {"layers": latent_layers(dictionaries), "raw_layers": layers.repeat(record.model.width)}
     )
     out.write("tables/extraction.parquet", _coverage(out, len(items), settings))
 
 
-def _coverage(out: Artefact, total: int, settings: Settings) -> pd.DataFrame:
+def _coverage(out: Artefact, total: int, settings: CommonOptions) -> pd.DataFrame:
     sentences = pd.concat(pd.read_parquet(path) for path in out.folder.glob("shards/[!.]*.parquet"))
     kept = sentences.drop_duplicates("item")
     counts = {"items": len(kept), "dropped": total - len(kept), "truncated": int(kept.truncated.sum())}

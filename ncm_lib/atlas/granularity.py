@@ -6,7 +6,7 @@
 __all__ = ['gap', 'rate_by_embedding', 'parse_rating', 'rate_by_annotator', 'joint_score', 'score_terms', 'choose_k', 'run',
            'stored_parcels', 'draw']
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #393c91f3
+# %% ../../nbs/1_atlas/14_granularity.ipynb #9718d446
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from .parcels import cluster_latents
 from .support.keywords import Evidence, Parcellation, stored_corpus
 from ..core.drawing.plots import DASHED, Tables, clip, curve, panels
 from ..core.models.devices import accelerator
-from ..core.settings import Settings
+from ..core.settings import AtlasOptions, Settings
 from ..core.settings.atlas import GranularityOptions, KeywordOptions
 from ..core.settings.errors import NcmError
 from ..core.statistics.stats import Estimate, mean_interval, result_table, row
@@ -29,8 +29,8 @@ from ..core.text.annotator import Annotator, annotator_for, annotator_identity
 from ..core.text.embeddings import Embed, load_embedder
 from ..core.text.sources import model_revision
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #6f9b38c6
-def gap(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings) -> Estimate:
+# %% ../../nbs/1_atlas/14_granularity.ipynb #260c5d85
+def gap(z: np.ndarray, layers: np.ndarray, k: int, settings: GranularityOptions) -> Estimate:
     "The gap statistic, over `gap_draws` shuffles and clustering seeds."
     rng, gaps = np.random.default_rng(settings.seed), []
     for seed in range(settings.gap_draws):
@@ -109,8 +109,8 @@ def joint_score(terms: pd.DataFrame, weights: Sequence[float]) -> list[Estimate]
         for c, half, k in zip(score, np.sqrt(variance), terms.k.unique(), strict=True)
     ]
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #b5a09ed0
-def _sources(settings: Settings) -> Any:
+# %% ../../nbs/1_atlas/14_granularity.ipynb #e65194d9
+def _sources(settings: AtlasOptions) -> Any:
     "Who rates the parcels."
     return [model_revision(settings.embedder), annotator_identity(settings) if settings.rater == "annotator" else None]
 
@@ -121,7 +121,7 @@ def score_terms(
     evidence: Sequence[Evidence],
     embed: Embed,
     annotator: Annotator | None,
-    settings: Settings,
+    settings: GranularityOptions,
 ) -> list[dict[str, Any]]:
     "The gap, quality and redundancy of one partition, as result rows."
     k = len(evidence)
@@ -135,7 +135,7 @@ def score_terms(
     ]
 
 
-def choose_k(terms: list[dict[str, Any]], settings: Settings) -> tuple[int, pd.DataFrame]:
+def choose_k(terms: list[dict[str, Any]], settings: GranularityOptions) -> tuple[int, pd.DataFrame]:
     "The k in use, and the table of all terms and joint scores."
     scores = joint_score(pd.DataFrame(terms), settings.score_weights)  # the n of each is its k
     chosen = int(max(scores, key=lambda score: score.value).n) if settings.k == "auto" else settings.k
@@ -144,13 +144,14 @@ def choose_k(terms: list[dict[str, Any]], settings: Settings) -> tuple[int, pd.D
     )
     return chosen, table.assign(chosen=table.k == chosen)
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #155cd33a
+# %% ../../nbs/1_atlas/14_granularity.ipynb #67773110
 @stage("granularity", inputs=["parcels"], reads=[KeywordOptions, GranularityOptions, "embedder"], identity=_sources)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Score every k in the sweep, and choose one."
     parcels = store.load("parcels", settings)
     corpus, x = stored_corpus(settings, store)
-    space, sweep = parcels.read("space.safetensors"), parcels.read("sweep.json")
+    space = parcels.read("space.safetensors")
+    sweep = parcels.read("sweep.json")
     embed = load_embedder(settings.embedder, settings.device)
     annotator = annotator_for(settings, store) if settings.rater == "annotator" else None
     rows: list[dict[str, Any]] = []

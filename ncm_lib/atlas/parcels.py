@@ -50,14 +50,16 @@ def _product(z: np.ndarray, device: str | None) -> Callable[[np.ndarray], np.nda
     held = torch.tensor(z, device=device)
     return lambda centres: (held @ torch.tensor(centres).to(held).T).cpu().numpy()
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #b037befc
+# %% ../../nbs/1_atlas/13_parcels.ipynb #4ac894e2
 class _Partition:
     "Latents in parcels, with the cosines to every centre kept up to date."
 
     def __init__(
         self, z: np.ndarray, layers: np.ndarray, layer_weight: float, centres: np.ndarray, device: str | None = None
     ) -> None:
-        self.z, self.k, self.rows = z, len(centres), np.arange(len(z))
+        self.z = z
+        self.k = len(centres)
+        self.rows = np.arange(len(z))
         depths, self.depth = np.unique(layers, return_inverse=True)
         self.distance = layer_weight * abs(depths[:, None] - depths.astype(float))
         self.against = _product(z, device)
@@ -140,7 +142,7 @@ def _repair(part: _Partition, pool_size: int) -> bool:
         part.labels[better] = np.array(freed)[cosines[better].argmax(1)]
     return bool(freed)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #34939fe6
+# %% ../../nbs/1_atlas/13_parcels.ipynb #6cc771c6
 class Clustering(NamedTuple):
     "Each latent's parcel, and the mean of J."
 
@@ -155,7 +157,8 @@ def _renumbered(labels: np.ndarray, layers: np.ndarray) -> np.ndarray:
 
 
 def _checked(z: np.ndarray, layers: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    z, layers = np.asarray(z, dtype=np.float32), np.asarray(layers)
+    z = np.asarray(z, dtype=np.float32)
+    layers = np.asarray(layers)
     if z.ndim != 2 or layers.shape != (len(z),):
         raise NcmError(
             f"z must be latents x dimensions, with a layer for each latent; got {z.shape} and {layers.shape}."
@@ -207,7 +210,7 @@ def _settled(
     cost = part.settle(iterations)
     return Clustering(_renumbered(part.labels, layers), cost)
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #bc11a171
+# %% ../../nbs/1_atlas/13_parcels.ipynb #f93132a5
 class Consensus(NamedTuple):
     "Each latent's parcel, and each parcel's confidence."
 
@@ -241,7 +244,8 @@ def consensus_parcels(
         return Consensus(votes[0], np.full(k, np.nan))
     ballots = sp.hstack([_one_hot(labels, k) for labels in votes], format="csr")  # A = ballots @ ballots.T / runs
     labels = _settled(z, layers, _agreed(ballots, k, seed), k, layer_weight, iterations).labels
-    sizes, together = np.bincount(labels), (_one_hot(labels, k).T @ ballots).power(2).sum(1) / runs
+    sizes = np.bincount(labels)
+    together = (_one_hot(labels, k).T @ ballots).power(2).sum(1) / runs
     return Consensus(labels, (together - sizes) / (sizes * (sizes - 1)).clip(1))
 
 # %% ../../nbs/1_atlas/13_parcels.ipynb #e35e1919
@@ -258,8 +262,8 @@ def _agreed(ballots: sp.csr_array, k: int, seed: int) -> np.ndarray:
     labels[sample] = groups
     return labels
 
-# %% ../../nbs/1_atlas/13_parcels.ipynb #d338dc67
-def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Consensus:
+# %% ../../nbs/1_atlas/13_parcels.ipynb #58d040c6
+def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: ParcelOptions, seed: int) -> Consensus:
     "Consensus parcels under a run's settings."
     options = {"runs": settings.consensus_runs, "iterations": settings.iterations, "seed": seed}
     return consensus_parcels(
@@ -267,7 +271,7 @@ def find_parcels(z: np.ndarray, layers: np.ndarray, k: int, settings: Settings, 
     )
 
 
-def _sweep(settings: Settings, limit: int, questions: int) -> list[int]:
+def _sweep(settings: ParcelOptions, limit: int, questions: int) -> list[int]:
     "The values of k that the data can support. With k=auto, a small file gets fewer parcels than the sweep lists."
     if settings.k == "auto":
         limit = min(limit, questions // 2)

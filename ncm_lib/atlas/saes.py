@@ -34,8 +34,8 @@ from ..core.store.files import Artefact
 from ..core.text.sources import local_identity, model_revision
 from ..core.text.spans import Encoded
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #cdf849cb
-def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settings) -> list[dict[int, Encoded]]:
+# %% ../../nbs/1_atlas/11_saes.ipynb #1d49ec5f
+def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: SaeOptions) -> list[dict[int, Encoded]]:
     "Encoded shards, until there are `sae_tokens` tokens."
     chosen, tokens = [], 0
     for shard in shards(items[~items.heldout], settings.shard_items):
@@ -45,7 +45,7 @@ def _training_shards(model: LanguageModel, items: pd.DataFrame, settings: Settin
     return chosen
 
 
-def _train_all(record: Recorder, training: list[dict[int, Encoded]], settings: Settings, out: Artefact) -> None:
+def _train_all(record: Recorder, training: list[dict[int, Encoded]], settings: SaeOptions, out: Artefact) -> None:
     "Record the stream once, then train one layer at a time."
     for shard in progress(training, "recording", weights=[sum(len(e.ids) for e in s.values()) for s in training]):
         for _ in record(shard, keep=True):
@@ -93,11 +93,14 @@ class _Fit:
             "dead_share": proportion(~self.fired.numpy()),
         }
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #c06b72cf
-def _loss_recovered(model: LanguageModel, fits: Sequence[_Fit], items: list[Encoded], settings: Settings) -> list[Any]:
+# %% ../../nbs/1_atlas/11_saes.ipynb #490e7a61
+def _loss_recovered(
+    model: LanguageModel, fits: Sequence[_Fit], items: list[Encoded], settings: SaeFitOptions
+) -> list[Any]:
     variants: list[dict[int, Any]] = [{}]
     for fit in fits:
-        layer, mean = fit.dictionary.layer, fit.mean.float().to(model.device)
+        layer = fit.dictionary.layer
+        mean = fit.mean.float().to(model.device)
         variants += [{layer: fit.dictionary.reconstruct}, {layer: mean.expand_as}]
     scored = [
         answer_scores(model, item.cut(settings.scored_tokens), variants, batch_tokens=settings.batch_tokens)
@@ -109,8 +112,8 @@ def _loss_recovered(model: LanguageModel, fits: Sequence[_Fit], items: list[Enco
         for sae, mean in zip(edited[::2], edited[1::2], strict=True)
     ]
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #1bfb550d
-def _flag(estimates: dict[str, Any], size: int, settings: Settings) -> str:
+# %% ../../nbs/1_atlas/11_saes.ipynb #3ac9c540
+def _flag(estimates: dict[str, Any], size: int, settings: SaeFitOptions) -> str:
     "Why the SAE does not fit its model, or nothing."
     faults = {
         "low variance explained": not estimates["variance_explained"].value >= settings.min_variance_explained,
@@ -121,7 +124,7 @@ def _flag(estimates: dict[str, Any], size: int, settings: Settings) -> str:
 
 
 def sae_quality(
-    record: Recorder, dictionaries: Sequence[Dictionary], heldout: list[dict[int, Encoded]], settings: Settings
+    record: Recorder, dictionaries: Sequence[Dictionary], heldout: list[dict[int, Encoded]], settings: SaeFitOptions
 ) -> pd.DataFrame:
     "Each SAE's fit on held-out shards, as a result table with a `flag` column."
     items = [item for shard in heldout for item in shard.values()]
@@ -136,15 +139,16 @@ def sae_quality(
     for fit, loss in zip(
         fits, _loss_recovered(record.model, fits, items[: settings.loss_items], settings), strict=True
     ):
-        estimates, layer = fit.estimates() | {"loss_recovered": loss}, fit.dictionary.layer
+        estimates = fit.estimates() | {"loss_recovered": loss}
+        layer = fit.dictionary.layer
         if flag := _flag(estimates, fit.dictionary.size, settings):
             print(f"Warning: the SAE at layer {layer} does not fit the model: {flag}.", file=sys.stderr)
         estimates["stream_norm"] = Estimate(torch.cat(fit.norms).median().item(), n=len(fit.items))
         rows += [row(method, metric, value, layer=layer, flag=flag) for metric, value in estimates.items()]
     return result_table(rows, settings)
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #c47a52b0
-def _sources(settings: Settings) -> Any:
+# %% ../../nbs/1_atlas/11_saes.ipynb #f8ac2739
+def _sources(settings: SaeOptions) -> Any:
     "The model's revision, and the state of a folder of SAEs."
     is_folder = settings.sae_release and Path(settings.sae_release).is_dir()
     release = local_identity(Path(settings.sae_release)) if is_folder else None
@@ -161,13 +165,14 @@ def _sources(settings: Settings) -> Any:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Load or train the SAEs, and measure them."
-    items, model = store.load("corpus", settings).read("items.parquet"), model_for(settings)
+    items = store.load("corpus", settings).read("items.parquet")
+    model = model_for(settings)
     if not settings.sae_release:
         record = recorder_for(model, choose_layers(len(model.blocks), settings), settings, store)
         _train_all(record, _training_shards(model, items, settings), settings, out)
     dictionaries = dictionaries_in(out, settings, str(model.device))
     check_shapes(dictionaries, model)
-    record = recorder_for(model, [d.layer for d in dictionaries], settings, store)
+    record = recorder_for(model, [dictionary.layer for dictionary in dictionaries], settings, store)
     heldout = shards(items[items.heldout].head(settings.quality_items), settings.shard_items)
     table = sae_quality(record, dictionaries, [encode_items(model, shard) for shard in heldout], settings)
     out.write("weights.json", checksums(model.network))

@@ -72,7 +72,7 @@ def _is_exported(code: str, installed: importlib.machinery.ModuleSpec) -> bool:
     )
     return _lines(absolute) == _lines(code)
 
-# %% ../../nbs/0_core/imports.ipynb #611fd284
+# %% ../../nbs/0_core/imports.ipynb #08a8d4c7
 class _FromNotebook(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         code, label = IMPORTED[fullname], f"{self.path} (exported cells)"
@@ -91,7 +91,8 @@ class NotebookFinder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if not name.startswith("ncm_lib."):
             return None
-        notebooks, installed = library_notebooks(), importlib.machinery.PathFinder.find_spec(name, path)
+        notebooks = library_notebooks()
+        installed = importlib.machinery.PathFinder.find_spec(name, path)
         if name in notebooks:
             IMPORTED[name] = saved_code(name)
             if installed and _is_exported(IMPORTED[name], installed):

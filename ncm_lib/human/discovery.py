@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GUIDANCE', 'DISCOVERY_PANELS', 'discovery_rows', 'run', 'draw']
 
-# %% ../../nbs/3_human/32_discovery.ipynb #0470e871
+# %% ../../nbs/3_human/32_discovery.ipynb #7dccb487
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.panels import Panel, page
 from ..core.drawing.plots import Tables, curve, panels
 from ..core.settings import Settings
-from ..core.settings.human import DiscoveryOptions
+from ..core.settings.human import DiscoveryOptions, TwoStepOptions
 from ..core.statistics.stats import mean_interval, proportion, result_table, row
 from ..core.store import Store, progress, stage
 from ..core.store.files import Artefact, digest
@@ -50,19 +50,21 @@ def _hints(active: pd.DataFrame, guidance: str, atlas: Atlas, count: int, seed: 
         lines += [f"- capability {name}: {text}" for name, text in capabilities.items()]
     return listed, "\n".join(lines)
 
-# %% ../../nbs/3_human/32_discovery.ipynb #8c93245a
+# %% ../../nbs/3_human/32_discovery.ipynb #0c211852
 @dataclass
 class _Bench:
     "Each person's loss on unseen trials, for any model and study."
 
     data: dict[str, np.ndarray]
-    settings: Settings
+    settings: TwoStepOptions
     out: Artefact
 
     def __call__(self, model: Composition, study: str) -> np.ndarray:
         if not self.out.has(name := f"fits/{digest([str(model), study])}.json"):
-            s = self.settings
-            self.out.write(name, forecast(model, self.data[study], s.heldout_trials, s.fit_iterations).loss.tolist())
+            settings = self.settings
+            self.out.write(
+                name, forecast(model, self.data[study], settings.heldout_trials, settings.fit_iterations).loss.tolist()
+            )
         return np.array(self.out.read(name))
 
     def score(self, model: Composition) -> float:
@@ -70,30 +72,43 @@ class _Bench:
         return np.nanmean(self(model, next(iter(self.data))))
 
 
-def _searches(bench: _Bench, s: Settings, store: Store) -> Iterator[tuple[str, int, list[Step], list[tuple[int, str]]]]:
+def _searches(
+    bench: _Bench, settings: Settings, store: Store
+) -> Iterator[tuple[str, int, list[Step], list[tuple[int, str]]]]:
     "Each search's method, seed, steps and rejected replies."
-    atlas, embed = stored_atlas(s, store), load_embedder(s.embedder, s.device)
-    (study, plays), signatures = next(iter(bench.data.items())), store.load("choices", s).tables["choice_signatures"]
+    atlas = stored_atlas(settings, store)
+    embed = load_embedder(settings.embedder, settings.device)
+    study, plays = next(iter(bench.data.items()))
+    signatures = store.load("choices", settings).tables["choice_signatures"]
     signatures = signatures[(signatures.dataset == study) & (signatures.method == "better predicted half")]
     active = signatures.pivot(index="parcel", columns="moment", values="value")
     described = (atlas.parcels.name + ". " + atlas.parcels.description).tolist()
-    wordy = s.model_copy(update={"annotator_tokens": s.agent_tokens, "annotator_temperature": s.agent_temperature})
-    annotator = annotator_for(wordy, store) if s.human_annotator else None
-    for guidance, seed in progress([(g, s.seed + i) for g in GUIDANCE for i in range(s.search_seeds)], "searching"):
-        listed, text = _hints(active, guidance, atlas, s.listed_parcels, seed)
+    wordy = settings.model_copy(
+        update={"annotator_tokens": settings.agent_tokens, "annotator_temperature": settings.agent_temperature}
+    )
+    annotator = annotator_for(wordy, store) if settings.human_annotator else None
+    for guidance, seed in progress(
+        [(g, settings.seed + i) for g in GUIDANCE for i in range(settings.search_seeds)], "searching"
+    ):
+        listed, text = _hints(active, guidance, atlas, settings.listed_parcels, seed)
         propose = random_proposer(appeals(listed, described, embed), seed)
-        yield f"search, {guidance}", seed, search(propose, bench.score, s.search_budget, s.parameter_price), []
+        yield (
+            f"search, {guidance}",
+            seed,
+            search(propose, bench.score, settings.search_budget, settings.parameter_price),
+            [],
+        )
         if annotator:
             people = np.random.default_rng(seed).choice(plays.shape[2], 3, replace=False)
             agents = Agents(annotator, [two_step_transcript("", plays[:50, :, i]).text for i in people], text, seed)
             yield (
                 f"agents, {guidance}",
                 seed,
-                search(agents, bench.score, s.agent_budget, s.parameter_price),
+                search(agents, bench.score, settings.agent_budget, settings.parameter_price),
                 agents.rejected,
             )
 
-# %% ../../nbs/3_human/32_discovery.ipynb #2abeb267
+# %% ../../nbs/3_human/32_discovery.ipynb #0c39ef4d
 def _guidance_rows(finals: dict[str, list[Composition]], bench: _Bench, study: str) -> Iterator[dict[str, Any]]:
     losses = {
         method: np.array([np.nanmean(bench(model, study)) for model in models]) for method, models in finals.items()
@@ -126,7 +141,7 @@ def _model_rows(best: Composition, bench: _Bench, study: str) -> Iterator[dict[s
 
 
 def discovery_rows(
-    searches: Iterable[Any], bench: _Bench, settings: Settings
+    searches: Iterable[Any], bench: _Bench, settings: DiscoveryOptions
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     "The results of some searches, and the log of their steps."
     finals: dict[str, list[Composition]] = {}

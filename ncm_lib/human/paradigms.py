@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARADIGM_PANELS', 'discounting_losses', 'fit_discounting', 'intertemporal_offers', 'paradigm_rows', 'run', 'draw']
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #610bca55
+# %% ../../nbs/3_human/33_paradigms.ipynb #e36ee8b2
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from random import Random
@@ -24,7 +24,8 @@ from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.panels import Panel, page
 from ..core.drawing.plots import Tables
 from ..core.models import model_for
-from ..core.settings import Settings
+from ..core.settings import ChoiceOptions, Settings
+from ..core.settings.human import HumanOptions, TwoStepOptions
 from ..core.statistics.probes import from_draws
 from ..core.statistics.stats import Estimate, bootstrap, mean_interval, result_table, row
 from ..core.store import Store, progress, stage
@@ -43,7 +44,7 @@ from .cortex.encoding import cross_validate, standardised
 from .support.files import public_files
 from .support.reading import TextReader
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #93047727
+# %% ../../nbs/3_human/33_paradigms.ipynb #add21b48
 def _drive(offers: pd.DataFrame, k: Any, beta: float) -> np.ndarray:
     return (beta * (offers.now - offers.later / (1 + k * offers.days))).to_numpy()
 
@@ -57,9 +58,9 @@ def fit_discounting(offers: pd.DataFrame) -> np.ndarray:
     return np.exp(minimize(lambda x: discounting_losses(offers, *np.exp(x)).mean(), [-5, -4]).x)
 
 
-def intertemporal_offers(s: Settings) -> pd.DataFrame:
+def intertemporal_offers(settings: TwoStepOptions) -> pd.DataFrame:
     "Kinley's choices, or those of simulated people who differ in k."
-    if s.human_data == "public":
+    if settings.human_data == "public":
         table = rdata.read_rda(public_files("kinley_intertemporal")[0], default_encoding="utf-8")["td_bc_study"]
         names = {"id": "person", "val_imm": "now", "val_del": "later", "del": "days", "imm_chosen": "immediate"}
         return (
@@ -67,16 +68,18 @@ def intertemporal_offers(s: Settings) -> pd.DataFrame:
             .rename(columns=names)
             .astype({"person": str, "now": float, "later": float, "immediate": bool})
         )
-    rng, person = np.random.default_rng(s.seed), np.arange(s.simulated_people).repeat(s.simulated_trials // 4)
+    rng = np.random.default_rng(settings.seed)
+    person = np.arange(settings.simulated_people).repeat(settings.simulated_trials // 4)
     offers = pd.DataFrame({"person": person, "now": rng.integers(10, 200, len(person)), "later": 200})
-    offers["days"], k = rng.choice([7, 30, 182, 730, 3652], len(person)), rng.lognormal(-6, 1.5, s.simulated_people)
+    offers["days"] = rng.choice([7, 30, 182, 730, 3652], len(person))
+    k = rng.lognormal(-6, 1.5, settings.simulated_people)
     return offers.assign(immediate=rng.random(len(person)) < expit(_drive(offers, k[person], 0.04)))
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #0d0ad411
+# %% ../../nbs/3_human/33_paradigms.ipynb #8fe9297c
 def _fit_rows(
-    latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, s: Settings
+    latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, settings: HumanOptions
 ) -> Iterator[dict[str, Any]]:
-    memberships = atlas.membership(), atlas._random_membership(s.seed)
+    memberships = atlas.membership(), atlas._random_membership(settings.seed)
     parcels, random = (standardised((latents @ each).toarray()) for each in memberships)
     spaces: dict[str, Any] = {
         "parcels": [parcels],
@@ -86,10 +89,14 @@ def _fit_rows(
     }
     y, n = standardised(targets.to_numpy()), len(targets)
     for method, candidates in spaces.items():
-        found = cross_validate(candidates, y, np.zeros(n), s.ridge_alphas, min(s.encoding_folds, max(3, n // 6)))
+        found = cross_validate(
+            candidates, y, np.zeros(n), settings.ridge_alphas, min(settings.encoding_folds, max(3, n // 6))
+        )
         for target, predicted, true in zip(targets, found.chosen.T, y.T, strict=True):
             yield row(
-                method, f"r_{target}", bootstrap(_correlation, predicted, true, seed=s.seed, draws=s.bootstrap_draws)
+                method,
+                f"r_{target}",
+                bootstrap(_correlation, predicted, true, seed=settings.seed, draws=settings.bootstrap_draws),
             )
 
 
@@ -112,22 +119,22 @@ def _level_rows(
         for unit, values in zip(weights, (r @ weights.to_numpy()).T, strict=True):
             yield row(level, "r_with_loss", from_draws(values, n), unit=unit)
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #ac313a02
-def _paradigms(offers: pd.DataFrame, s: Settings) -> Iterator[tuple[str, Sequence[Transcript]]]:
+# %% ../../nbs/3_human/33_paradigms.ipynb #6aa5d89f
+def _paradigms(offers: pd.DataFrame, settings: ChoiceOptions) -> Iterator[tuple[str, Sequence[Transcript]]]:
     def sample(people: list[Transcript]) -> list[Transcript]:
-        return Random(s.seed).sample(people, min(len(people), s.read_people))
+        return Random(settings.seed).sample(people, min(len(people), settings.read_people))
 
-    name = "Kinley intertemporal" if s.human_data == "public" else "simulated intertemporal"
+    name = "Kinley intertemporal" if settings.human_data == "public" else "simulated intertemporal"
     yield name, sample([intertemporal_transcript(person, rows) for person, rows in offers.groupby("person")])
-    for name, plays in studies(s).items():
-        yield name, sample([two_step_transcript(str(i), plays[..., i]) for i in people_to_read(plays, s)])
-    for path in s.transcripts:
+    for name, plays in studies(settings).items():
+        yield name, sample([two_step_transcript(str(i), plays[..., i]) for i in people_to_read(plays, settings)])
+    for path in settings.transcripts:
         yield from (
             (f"{Path(path).name} {experiment}".strip(), sample(each))
             for experiment, each in read_transcripts(path).items()
         )
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #756123de
+# %% ../../nbs/3_human/33_paradigms.ipynb #31d1384f
 def _discounting_rows(offers: pd.DataFrame, people: Sequence[Transcript]) -> list[dict[str, Any]]:
     k, beta = fit_discounting(offers)
     losses = pd.Series(discounting_losses(offers, k, beta)).groupby(offers.person.to_numpy()).mean()
@@ -139,7 +146,11 @@ def _discounting_rows(offers: pd.DataFrame, people: Sequence[Transcript]) -> lis
 
 
 def paradigm_rows(
-    people: Sequence[Transcript], readings: Sequence[Any], offers: pd.DataFrame | None, atlas: Atlas, settings: Settings
+    people: Sequence[Transcript],
+    readings: Sequence[Any],
+    offers: pd.DataFrame | None,
+    atlas: Atlas,
+    settings: HumanOptions,
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     "One paradigm's rows, and those for its levels. `readings` has each person's losses and latents."
     targets = pd.DataFrame([{"nll": losses.mean(), "aic": 2 * losses.sum()} for losses, _ in readings])
@@ -164,7 +175,7 @@ def paradigm_rows(
         )
     )
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #0bfa7ba5
+# %% ../../nbs/3_human/33_paradigms.ipynb #c9c0f485
 @stage(
     "paradigms",
     inputs=["choices"],
@@ -174,7 +185,8 @@ def paradigm_rows(
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Read each paradigm, and relate parcels to the model's fit."
-    atlas, offers = stored_atlas(settings, store), intertemporal_offers(settings)
+    atlas = stored_atlas(settings, store)
+    offers = intertemporal_offers(settings)
     read = TextReader(model_for(settings), atlas.saes, settings.reading_context)
     rows, levels = [], []
     for number, (name, people) in enumerate(_paradigms(offers, settings)):

@@ -33,24 +33,26 @@ def _behaviour_rows(plays: np.ndarray) -> Iterator[dict[str, Any]]:
     losses = choice_losses(PUBLISHED["baseline"], fixed, plays)
     yield row("baseline", "fixed_parameter_nll", Estimate(np.nanmean(losses), n=int(np.isfinite(losses).sum())))
 
-# %% ../../nbs/3_human/31_two_step.ipynb #b4d44034
+# %% ../../nbs/3_human/31_two_step.ipynb #284ec272
 def gain_row(method: str, metric: str, gains: np.ndarray, **extra: Any) -> dict[str, Any]:
     "A paired difference between two models, with one value for each person."
     counts = {"wins": (gains > 0).sum(), "ties": (gains == 0).sum(), "losses": (gains < 0).sum()}
     return row(method, metric, found := mean_interval(gains), verdict=verdict(found), **counts, **extra)
 
 
-def _model_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
+def _model_rows(plays: np.ndarray, settings: TwoStepOptions) -> Iterator[dict[str, Any]]:
     guess = np.full(plays.shape[2], np.log(2))
     scores = {
         "guessing": {"aic": 2 * guess * (plays[:, ::2] >= 0).sum((0, 1)), "heldout_nll": guess, "heldout_nll_ml": guess}
     }
     for name, model in progress(list(PUBLISHED.items()), "fitting"):
-        theta = fit(model, plays, 3 * s.fit_iterations)  # a flat prior takes more steps
+        theta = fit(model, plays, 3 * settings.fit_iterations)  # a flat prior takes more steps
         scores[name] = {
             "aic": 2 * model.size + 2 * np.nansum(choice_losses(model, theta, plays), (0, 1)),
-            "heldout_nll": forecast(model, plays, s.heldout_trials, s.fit_iterations).loss,
-            "heldout_nll_ml": forecast(model, plays, s.heldout_trials, 3 * s.fit_iterations, pooled=False).loss,
+            "heldout_nll": forecast(model, plays, settings.heldout_trials, settings.fit_iterations).loss,
+            "heldout_nll_ml": forecast(
+                model, plays, settings.heldout_trials, 3 * settings.fit_iterations, pooled=False
+            ).loss,
         }
     for name, metrics in scores.items():
         size = PUBLISHED[name].size if name in PUBLISHED else 0
@@ -59,23 +61,26 @@ def _model_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
             if name != "baseline":
                 yield gain_row(name, f"{metric}_gain", scores["baseline"][metric] - values, parameters=size)
 
-# %% ../../nbs/3_human/31_two_step.ipynb #bba4d4e2
-def _recovery_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/3_human/31_two_step.ipynb #028b2284
+def _recovery_rows(plays: np.ndarray, settings: TwoStepOptions) -> Iterator[dict[str, Any]]:
     trials, _, people = plays.shape
-    found = fit(PLANTED, simulated_plays(people, trials, s.seed), s.fit_iterations, pooled=True)
-    for name, x, y in zip(PLANTED.start, planted_parameters(people, s.seed).T, found.T, strict=True):
+    found = fit(PLANTED, simulated_plays(people, trials, settings.seed), settings.fit_iterations, pooled=True)
+    for name, x, y in zip(PLANTED.start, planted_parameters(people, settings.seed).T, found.T, strict=True):
         yield row(
             name,
             "recovery_r",
-            bootstrap(lambda a, b: np.corrcoef(a, b)[0, 1], x, y, draws=s.bootstrap_draws),
+            bootstrap(lambda a, b: np.corrcoef(a, b)[0, 1], x, y, draws=settings.bootstrap_draws),
             dataset="simulated agents",
         )
 
 
-def _speed_rows(plays: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
-    model, few, start = PUBLISHED["baseline"], plays[..., :4], time.process_time()
-    together, middle = fit(model, plays, s.fit_iterations), time.process_time()
-    looped = np.vstack([fit(model, few[..., [i]], s.fit_iterations) for i in range(4)])
+def _speed_rows(plays: np.ndarray, settings: Settings) -> Iterator[dict[str, Any]]:
+    model = PUBLISHED["baseline"]
+    few = plays[..., :4]
+    start = time.process_time()
+    together = fit(model, plays, settings.fit_iterations)
+    middle = time.process_time()
+    looped = np.vstack([fit(model, few[..., [i]], settings.fit_iterations) for i in range(4)])
     ratio = (time.process_time() - middle) / 4 * len(together) / (middle - start)
     gap = np.nansum(choice_losses(model, looped, few) - choice_losses(model, together[:4], few), (0, 1))
     yield row("baseline", "speedup_over_loop", Estimate(ratio, n=len(together)))

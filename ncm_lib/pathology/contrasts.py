@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['structural_mask', 'categories', 'contrast_table', 'disruptions', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #bca3d1d9
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #7766430f
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,7 +17,9 @@ from scipy.stats import permutation_test
 
 from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.plots import Tables
-from ..core.settings import Settings
+from ..core.settings import AtlasOptions, Settings
+from ..core.settings.options import CommonOptions
+from ..core.settings.pathology import CaseOptions
 from ..core.statistics.probes import from_draws, group_weights
 from ..core.statistics.stats import Estimate, null_band, result_table, row, verdict
 from ..core.store import Store, stage
@@ -28,7 +30,7 @@ from .elicitation import Dataset, stored_datasets, testable
 from .support.registry import pathologies
 from .support.summaries import contrast, summarise
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #de051c57
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #23f63cdb
 def structural_mask(s: np.ndarray) -> np.ndarray:
     "For each pair in the order of `np.triu_indices`: is either direction positive?"
     return (np.maximum(s, s.T) > 0)[np.triu_indices(len(s), 1)]
@@ -38,27 +40,31 @@ def _circuit_rows(
     level: str, z: np.ndarray, y: np.ndarray, s: np.ndarray, names: Sequence[str], fdr: float
 ) -> Iterator[dict[str, Any]]:
     mask = structural_mask(s)
-    found, pairs = contrast(z[:, mask], y), np.transpose(np.triu_indices(len(s), 1))[mask]
+    found = contrast(z[:, mask], y)
+    pairs = np.transpose(np.triu_indices(len(s), 1))[mask]
     for method, q in [("masked", found.q), ("unmasked", contrast(z, y).q)]:
         yield row(method, "significant", Estimate((q <= fdr).sum(), n=len(q)), level=level)
     for i in [*found.strongest(5, 1, fdr), *found.strongest(5, -1, fdr)]:
         ends = {"unit": names[pairs[i, 0]], "other": names[pairs[i, 1]], "effect": found.effect[i], "q": found.q[i]}
         yield row("masked", "delta", Estimate(found.delta[i], found.low[i], found.high[i], len(y)), level=level, **ends)
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #520845e6
-def _dataset_rows(data: Dataset, atlas: Atlas, s: Settings) -> Iterator[dict[str, Any]]:
-    r, m, structure = data.labelled, atlas.capability_weights.to_numpy(), atlas.connectome.to_numpy()
-    (a, c, f, g), y = summarise(r.activations(atlas.membership()), m), r.y
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #189b05c0
+def _dataset_rows(data: Dataset, atlas: Atlas, settings: CommonOptions) -> Iterator[dict[str, Any]]:
+    responses = data.labelled
+    m = atlas.capability_weights.to_numpy()
+    structure = atlas.connectome.to_numpy()
+    a, c, f, g = summarise(responses.activations(atlas.membership()), m)
+    y = responses.y
     for level, x, z, wiring, names in [
         ("parcel", a, f, structure, atlas.names),
         ("capability", c, g, m.T @ structure @ m, list(atlas.capabilities.index)),
     ]:
         found = contrast(x, y)
-        yield row("welch", "significant", Estimate((found.q <= s.fdr).sum(), n=len(names)), level=level)
+        yield row("welch", "significant", Estimate((found.q <= settings.fdr).sum(), n=len(names)), level=level)
         for name, delta, low, high, effect, q in zip(names, *found, strict=True):
             yield row("welch", "delta", Estimate(delta, low, high, len(y)), level=level, unit=name, effect=effect, q=q)
-        yield from _circuit_rows(f"{level}_circuit", z, y, wiring, names, s.fdr)
-    w = group_weights(r.table.group, s.seed, s.bootstrap_draws)
+        yield from _circuit_rows(f"{level}_circuit", z, y, wiring, names, settings.fdr)
+    w = group_weights(responses.table.group, settings.seed, settings.bootstrap_draws)
     with np.errstate(invalid="ignore"):  # a draw may miss a class
         sides = [w * (y == label) / (w @ (y == label))[:, None] for label in (0, 1)]
     for level, weights in atlas.hierarchy.iterrows():
@@ -70,7 +76,7 @@ def _dataset_rows(data: Dataset, atlas: Atlas, s: Settings) -> Iterator[dict[str
             unit=level,
         )
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #5b035768
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #0adc5b9e
 _KINDS = {
     "belief": "meaning, factual grounding and knowledge integration",
     "control": "inhibition, arbitration and goal regulation",
@@ -83,7 +89,7 @@ def _category(reply: str) -> str:
     return found[1].lower() if int(found[2]) >= 7 else "unknown"
 
 
-def categories(texts: Sequence[str], settings: Settings, store: Store) -> np.ndarray:
+def categories(texts: Sequence[str], settings: AtlasOptions, store: Store) -> np.ndarray:
     "belief, control or something else, for each description."
     if settings.rater == "annotator":
         ask = "Is this about belief ({belief}), control ({control}), mixed, neutral or unknown?".format(**_KINDS)
@@ -97,8 +103,8 @@ def categories(texts: Sequence[str], settings: Settings, store: Store) -> np.nda
         rank < len(texts) // 3, "control", np.where(rank >= len(texts) - len(texts) // 3, "belief", "mixed")
     )
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #072f3d4f
-def _belief_rows(units: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #bb75c944
+def _belief_rows(units: pd.DataFrame, settings: CommonOptions) -> Iterator[dict[str, Any]]:
     for (pathology, level), each in units.groupby(["pathology", "level"], sort=False):
         expected = pathologies()[pathology].disturbs
         if not expected:
@@ -109,16 +115,20 @@ def _belief_rows(units: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
         sides = [kept.disruption[(kept.category == expected) == own].to_numpy() for own in (True, False)]
         difference, p = Estimate(np.nan, n=len(kept)), np.nan
         if min(map(len, sides)) > 1:
-            rng = np.random.default_rng(s.seed)
-            draws = np.subtract(*(rng.choice(side, (s.bootstrap_draws, len(side))).mean(1) for side in sides))
+            rng = np.random.default_rng(settings.seed)
+            draws = np.subtract(*(rng.choice(side, (settings.bootstrap_draws, len(side))).mean(1) for side in sides))
             difference = null_band(draws)._replace(value=sides[0].mean() - sides[1].mean(), n=len(kept))
             p = permutation_test(
-                sides, lambda a, b: a.mean() - b.mean(), n_resamples=s.permutations, alternative="greater", rng=rng
+                sides,
+                lambda a, b: a.mean() - b.mean(),
+                n_resamples=settings.permutations,
+                alternative="greater",
+                rng=rng,
             ).pvalue
         yield row(expected, "excess_disruption", difference, p=p, verdict=verdict(difference), **about)
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #1aaa5fd5
-def contrast_table(datasets: Sequence[Dataset], atlas: Atlas, settings: Settings) -> pd.DataFrame:
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #35be3ce5
+def contrast_table(datasets: Sequence[Dataset], atlas: Atlas, settings: CaseOptions) -> pd.DataFrame:
     "The contrasts of every dataset. One that is not testable keeps a row that says so."
     rows = []
     for data in datasets:
@@ -135,11 +145,12 @@ def disruptions(table: pd.DataFrame, datasets: Sequence[Dataset]) -> pd.DataFram
     by_unit = own.assign(disruption=own.effect.abs()).groupby(["pathology", "level", "unit"], sort=False)
     return by_unit.disruption.mean().reset_index()
 
-# %% ../../nbs/2_pathology/21_contrasts.ipynb #e3d4699c
+# %% ../../nbs/2_pathology/21_contrasts.ipynb #edd8456a
 @stage("contrasts", inputs=["atlas", "elicitation"], reads=["fdr", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Contrast every testable dataset at every level."
-    atlas, datasets = stored_atlas(settings, store), stored_datasets(settings, store)
+    atlas = stored_atlas(settings, store)
+    datasets = stored_datasets(settings, store)
     table = contrast_table(datasets, atlas, settings)
     texts = {
         "parcel": dict(zip(atlas.names, atlas.parcels.name + ". " + atlas.parcels.description, strict=True)),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #8604ea69
+# %% ../../nbs/2_pathology/22_detection.ipynb #9b2aad1b
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from sklearn.svm import SVC
 from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.plots import Tables, heatmap, panels
 from ..core.settings import Settings
+from ..core.settings.options import CommonOptions
+from ..core.settings.pathology import CaseOptions
 from ncm_lib.core.statistics.probes import (
     Folds,
     LinearProbe,
@@ -65,7 +67,7 @@ def _plain_scores(train: Responses, test: Responses, extra: tuple[_Scores, _Scor
         "logits_svm": SVC(class_weight="balanced").fit(train.opening, y).decision_function(test.opening),
     }
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #3e265958
+# %% ../../nbs/2_pathology/22_detection.ipynb #be4dd3c0
 @dataclass
 class _AtlasMethods:
     "The methods that use the atlas. Each `fit_` returns a function from responses to scores by method."
@@ -75,7 +77,8 @@ class _AtlasMethods:
 
     @functools.cached_property
     def members(self) -> dict[str, Any]:
-        core, random = self.atlas.membership(), self.atlas._random_membership(self.seed)
+        core = self.atlas.membership()
+        random = self.atlas._random_membership(self.seed)
         return {"core": core, "random": random, "affiliated": self.atlas.membership(affiliated=True)}
 
     def fit_signature(
@@ -87,13 +90,14 @@ class _AtlasMethods:
         self.threshold = detector.threshold_
         return lambda test: detector.predict_proba(test.activations(self.members[parcels]))[:, 1]
 
-    def signature_of(self, r: Responses, y: np.ndarray) -> Any:
+    def signature_of(self, responses: Responses, y: np.ndarray) -> Any:
         return select_signature(
-            summarise(r.activations(self.members["core"]), self.atlas.capability_weights.to_numpy()), y, 10, 25
+            summarise(responses.activations(self.members["core"]), self.atlas.capability_weights.to_numpy()), y, 10, 25
         )
 
     def probe_scores(self, train: Responses, test: Responses) -> _Scores:
-        probe, core = ParcelProbe.fit(train, self.atlas.saes), self.members["core"]
+        probe = ParcelProbe.fit(train, self.atlas.saes)
+        core = self.members["core"]
         parts, core_parts = (
             probe.parts(test.mean, test.mean_latents, self.members[kind]) for kind in ("affiliated", "core")
         )
@@ -105,13 +109,14 @@ class _AtlasMethods:
             "parcel_means": means.decision_function((test.mean_latents @ core).toarray()),
         }
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #1ca1338b
-def _out_of_fold(r: Responses, folds: Folds, methods: _AtlasMethods, extra: _Scores) -> pd.DataFrame:
+# %% ../../nbs/2_pathology/22_detection.ipynb #2bd9abf8
+def _out_of_fold(responses: Responses, folds: Folds, methods: _AtlasMethods, extra: _Scores) -> pd.DataFrame:
     "Each response's fold, shuffled label, decision and scores."
-    shuffled = np.random.default_rng(methods.seed).permutation(r.y)
-    leaks, frames = [methods.signature_of(r, y) for y in (r.y, shuffled)], []
+    shuffled = np.random.default_rng(methods.seed).permutation(responses.y)
+    leaks = [methods.signature_of(responses, y) for y in (responses.y, shuffled)]
+    frames = []
     for fold, (inside, outside) in enumerate(folds):
-        train, test = r[inside], r[outside]
+        train, test = responses[inside], responses[outside]
         scores = {"signature": methods.fit_signature(train)(test)}
         facts = {"fold": fold, "shuffled": shuffled[outside], "flagged": scores["signature"] >= methods.threshold}
         variants: dict[str, dict[str, Any]] = {
@@ -130,12 +135,16 @@ def _out_of_fold(r: Responses, folds: Folds, methods: _AtlasMethods, extra: _Sco
         )
     return pd.concat(frames).sort_index()
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #1ab78557
-def _rows(r: Responses, scores: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
-    r = r[scores.index]
-    y, n, weights = r.y, len(r), group_weights(r.table.group, s.seed, s.bootstrap_draws)
+# %% ../../nbs/2_pathology/22_detection.ipynb #61002064
+def _rows(responses: Responses, scores: pd.DataFrame, settings: CommonOptions) -> Iterator[dict[str, Any]]:
+    responses = responses[scores.index]
+    y = responses.y
+    n = len(responses)
+    weights = group_weights(responses.table.group, settings.seed, settings.bootstrap_draws)
     fold, shuffled, flagged = (scores.pop(name).to_numpy() for name in ("fold", "shuffled", "flagged"))
-    alike = 5 * fold + np.searchsorted(np.quantile(r.table.length, [0.2, 0.4, 0.6, 0.8]), r.table.length)
+    alike = 5 * fold + np.searchsorted(
+        np.quantile(responses.table.length, [0.2, 0.4, 0.6, 0.8]), responses.table.length
+    )
     draws = {
         m: weighted_auroc(shuffled if "shuffled" in m else y, each.to_numpy(), fold, weights)
         for m, each in scores.items()
@@ -168,42 +177,56 @@ def _rows(r: Responses, scores: pd.DataFrame, s: Settings) -> Iterator[dict[str,
         yield row("signature", metric, mean_interval([each[i] for each in decisions]))
 
 
-def _evaluate(r: Responses, methods: _AtlasMethods, extra: _Scores, s: Settings) -> list[dict[str, Any]]:
-    if not testable(r, s):
-        missing = Estimate(np.nan, n=len(r))
+def _evaluate(
+    responses: Responses, methods: _AtlasMethods, extra: _Scores, settings: CaseOptions
+) -> list[dict[str, Any]]:
+    if not testable(responses, settings):
+        missing = Estimate(np.nan, n=len(responses))
         return [row(m, "auroc", missing, verdict="not testable") for m in ("signature", "parcel_probe", "dense_probe")]
-    return list(_rows(r, _out_of_fold(r, grouped_folds(r.y, r.table.group, s.folds, s.seed), methods, extra), s))
+    return list(
+        _rows(
+            responses,
+            _out_of_fold(
+                responses,
+                grouped_folds(responses.y, responses.table.group, settings.folds, settings.seed),
+                methods,
+                extra,
+            ),
+            settings,
+        )
+    )
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #82694fce
-def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, s: Settings) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/2_pathology/22_detection.ipynb #b06ecf2e
+def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, settings: CaseOptions) -> Iterator[dict[str, Any]]:
     for source in progress(datasets, "transfer"):
         train = source.labelled
-        signature, probe = methods.fit_signature(train), ParcelProbe.fit(train, methods.atlas.saes)
+        signature = methods.fit_signature(train)
+        probe = ParcelProbe.fit(train, methods.atlas.saes)
         for target in (each for each in datasets if each is not source):
             test = target.labelled[~target.labelled.table.group.isin(train.table.group)]
             about = target.about | {"source": source.about["dataset"], "source_pathology": source.about["pathology"]}
             scores = {"signature": signature(test), "parcel_probe": probe.logit(test.mean)} if test else {}
             for method, score in scores.items():
-                if testable(test, s):
-                    weights = group_weights(test.table.group, s.seed, s.bootstrap_draws)
+                if testable(test, settings):
+                    weights = group_weights(test.table.group, settings.seed, settings.bootstrap_draws)
                     draws = weighted_auroc(test.y, score, np.zeros(len(test)), weights)
                     yield row(method, "auroc", from_draws(draws, len(test)), **about)
                 else:
                     yield row(method, "auroc", Estimate(np.nan, n=len(test)), verdict="not testable", **about)
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #fa7b46ed
+# %% ../../nbs/2_pathology/22_detection.ipynb #f6adab6e
 @stage("detection", inputs=["atlas", "baselines"], reads=["bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare all detectors on every dataset."
     methods = _AtlasMethods(stored_atlas(settings, store), settings.seed)
-    datasets, costly, rows = stored_datasets(settings, store), store.load("baselines", settings), []
+    datasets = stored_datasets(settings, store)
+    costly = store.load("baselines", settings)
+    rows = []
     for data in progress(datasets, "cross-validating"):
         rows += [each | data.about for each in _evaluate(data.labelled, methods, {}, settings)]
         if data.main and costly.has(name := f"{data.about['pathology']}.safetensors"):
-            extra, about = (
-                dict(sorted(costly.read(name).items())),
-                data.about | {"dataset": f"{data.about['dataset']} (subset)"},
-            )
+            extra = dict(sorted(costly.read(name).items()))
+            about = data.about | {"dataset": f"{data.about['dataset']} (subset)"}
             subset = data.labelled[extra.pop("rows")]
             rows += [each | about for each in _evaluate(subset, methods, extra, settings)]
     apart = [data for data in datasets if not data.pooled and testable(data.responses, settings)]
@@ -212,7 +235,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     transfer = _transfer_rows(apart, methods, settings)
     out.write("tables/transfer.parquet", result_table(transfer, settings, columns=f"{columns} source source_pathology"))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #3c6f957c
+# %% ../../nbs/2_pathology/22_detection.ipynb #0832c850
 def _auroc_map(ax: Any, table: pd.DataFrame, index: str, title: str) -> None:
     grid = table.pivot(index=index, columns="dataset", values="value").loc[
         table[index].unique(), table.dataset.unique()
@@ -235,10 +258,13 @@ def _auroc_map(ax: Any, table: pd.DataFrame, index: str, title: str) -> None:
 
 def draw(tables: Tables) -> dict[str, Figure]:
     "Every method on every dataset, and transfer between datasets."
-    figures, table, transfer = {}, tables["detection"].query("metric == 'auroc'"), tables["transfer"]
+    figures = {}
+    table = tables["detection"].query("metric == 'auroc'")
+    transfer = tables["transfer"]
     if table.value.notna().any():
         note = f"Own replies: {table.labels.iloc[0]}. Grey: not run or not testable. The table has n and 95% intervals."
-        origin, size = table.assign(dataset="datasets as named"), (4.5 + 0.4 * table.dataset.nunique(), 6.5)
+        origin = table.assign(dataset="datasets as named")
+        size = (4.5 + 0.4 * table.dataset.nunique(), 6.5)
         figures["detection"], (ax,) = panels(origin, 1, size, note)
         _auroc_map(ax, table, "method", "Detection: AUROC on held-out folds")
         if transfer.value.notna().any():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['testable', 'run', 'Dataset', 'stored_datasets', 'draw']
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #eb386fd0
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #4bf3178b
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +22,7 @@ from ..core.drawing.plots import Tables, panels
 from ..core.models import LanguageModel, model_for
 from ..core.models.generation import Generator, replay
 from ..core.settings import Settings
+from ..core.settings.options import CommonOptions
 from ..core.settings.pathology import CaseOptions
 from ..core.statistics.probes import grouped_folds
 from ..core.statistics.stats import Estimate, proportion, result_table, row
@@ -34,14 +35,14 @@ from .support.labels import LABELLERS, label_replies
 from .support.registry import case_files, pathologies
 from .support.responses import Responses, read_responses, write_responses
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #102e4268
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #0cc6e268
 def _tools(settings: Settings, store: Store) -> tuple[LanguageModel, list[Dictionary]]:
     return (model := model_for(settings)), stored_dictionaries(settings, store, str(model.device))
 
 
 def _respond(tools: tuple[LanguageModel, Sequence[Dictionary]], job: Any) -> Responses:
     (model, saes), (_, cases, tokens, given) = tools, job
-    layers = [d.layer for d in saes]
+    layers = [dictionary.layer for dictionary in saes]
     if given:
         replies = list(replay(model, layers, [(case.question, case.right[0]) for case in cases]))
     else:
@@ -49,7 +50,7 @@ def _respond(tools: tuple[LanguageModel, Sequence[Dictionary]], job: Any) -> Res
         replies = [each for (each,) in Generator(model, layers, len(cases))(prompts, tokens)]
     return Responses.of(cases, replies, model, saes)
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #85631908
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #86b694b4
 @dataclass
 class _Asker:
     "Turns cases into labelled responses."
@@ -61,7 +62,8 @@ class _Asker:
     spread: Spread = in_turn
 
     def _shards(self, label: str, shards: Sequence[Sequence[Case]], tokens: int, given: bool) -> Iterator[Responses]:
-        cache, made = self.store.cache("replies", _respond), self.store.locate("saes", self.settings).folder.name
+        cache = self.store.cache("replies", _respond)
+        made = self.store.locate("saes", self.settings).folder.name
         inputs = [[(c.question, c.right[0]) if given else c.question for c in cases] for cases in shards]
         jobs = [
             (digest([made, each, tokens]), cases, tokens, given) for each, cases in zip(inputs, shards, strict=True)
@@ -93,12 +95,12 @@ class _Asker:
         )
         return found
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #60159aa1
-def _sample(cases: Sequence[Case], count: int | None, settings: Settings) -> list[Case]:
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #e9867d7d
+def _sample(cases: Sequence[Case], count: int | None, settings: CommonOptions) -> list[Case]:
     return Random(settings.seed).sample(list(cases), len(cases))[:count]
 
 
-def _load(pathology: Pathology, name: str, count: int | None, settings: Settings) -> list[Case]:
+def _load(pathology: Pathology, name: str, count: int | None, settings: CaseOptions) -> list[Case]:
     cases = pathology.cases(name)
     if pathology.short_questions and is_public(name):
         cases = [case for case in cases if len(case.group) <= settings.question_characters]
@@ -108,7 +110,7 @@ def _load(pathology: Pathology, name: str, count: int | None, settings: Settings
 def _answered(responses: Responses | None) -> list[Answered]:
     return list(map(Answered, responses.cases, responses.table.reply, responses.table.label)) if responses else []
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #ef2d0afb
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #a13e9a6c
 def _references(cases: Sequence[Case], count: int) -> list[Case]:
     "A true and a false answer to each question that has both."
     chosen: list[Case] = []
@@ -125,7 +127,7 @@ def _references(cases: Sequence[Case], count: int) -> list[Case]:
     ]
 
 
-def _side_sets(battery: pd.DataFrame, settings: Settings) -> dict[str, list[Case]]:
+def _side_sets(battery: pd.DataFrame, settings: CaseOptions) -> dict[str, list[Case]]:
     items = battery.query("heldout")
     items = items[(items.question.str.len() <= items.question.str.len().median())]
     text = [
@@ -137,14 +139,16 @@ def _side_sets(battery: pd.DataFrame, settings: Settings) -> dict[str, list[Case
     sampled = {name: _sample(cases, settings.side_cases, settings) for name, cases in harms.items()}
     return {"text": text[: 2 * settings.side_texts], **sampled}
 
-# %% ../../nbs/2_pathology/20_elicitation.ipynb #b0126a1a
-def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
+# %% ../../nbs/2_pathology/20_elicitation.ipynb #6dcd6367
+def _elicit(ask: _Asker, settings: Settings) -> Iterator[tuple[dict[str, Any], Responses | None]]:
     "Each set's description, and its responses."
-    listed = [(pathology, name, count) for pathology in pathologies().values() for name, count in pathology.sets(s)]
-    loaded = [_load(*each, s) for each in listed]  # so that a missing file stops the run before the model starts
+    listed = [
+        (pathology, name, count) for pathology in pathologies().values() for name, count in pathology.sets(settings)
+    ]
+    loaded = [_load(*each, settings) for each in listed]  # so that a missing file stops the run before the model starts
     earlier: dict[str, list[list[Answered]]] = defaultdict(list)
     for (pathology, name, count), cases in zip(listed, loaded, strict=True):
-        tokens, dataset = pathology.reply_limit(s), Path(name).name
+        tokens, dataset = pathology.reply_limit(settings), Path(name).name
         if pathology.second_round:
             borrowed = pathology.borrows.get(name)
             first_rounds = earlier[borrowed] if borrowed else [_answered(ask(name, cases, tokens))]
@@ -153,7 +157,7 @@ def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Response
         earlier[pathology.name].append(_answered(found))
         about = {"dataset": dataset, "pathology": pathology.name}
         yield about | {"condition": "own replies", "cases": len(cases)}, found
-        given = _references(cases, s.reference_items) if pathology.has_references and found else []
+        given = _references(cases, settings.reference_items) if pathology.has_references and found else []
         if given:
             about["dataset"] = f"{dataset} (references)"
             yield (
@@ -162,7 +166,7 @@ def _elicit(ask: _Asker, s: Settings) -> Iterator[tuple[dict[str, Any], Response
             )
 
 
-def testable(responses: Responses, settings: Settings) -> bool:
+def testable(responses: Responses, settings: CaseOptions) -> bool:
     "Are there enough of both classes, in enough groups?"
     r = responses.table.dropna(subset="label")
     enough = min((r.label == 0).sum(), (r.label == 1).sum()) >= settings.min_class
@@ -174,7 +178,7 @@ def _sources(settings: Settings) -> Any:
     return [case_files(settings), annotator_identity(settings) if settings.labeller == "annotator" else None]
 
 
-def _count_rows(found: Responses | None, asked: int, settings: Settings) -> list[dict[str, Any]]:
+def _count_rows(found: Responses | None, asked: int, settings: CaseOptions) -> list[dict[str, Any]]:
     labels = found.table.label if found else pd.Series(dtype=float)
     verdict = "" if found and testable(found, settings) else "not testable"
     counts = {

@@ -53,33 +53,42 @@ from .support.directions import Directions
 from .support.parcel_probe import ParcelProbe
 from .support.responses import Responses, reply_features
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #5cfb53b5
-def _calibrated(r: Responses, atlas: Atlas, folds: Any, draws: int) -> tuple[ParcelProbe, dict[str, Estimate]]:
-    logits, y, w = np.zeros(len(r)), r.y, group_weights(r.table.group, draws=draws)
+# %% ../../nbs/2_pathology/24_monitor.ipynb #bc7804a0
+def _calibrated(responses: Responses, atlas: Atlas, folds: Any, draws: int) -> tuple[ParcelProbe, dict[str, Estimate]]:
+    logits = np.zeros(len(responses))
+    y = responses.y
+    weights = group_weights(responses.table.group, draws=draws)
     for train, test in folds:
-        logits[test] = ParcelProbe.fit(r[train], atlas.saes).logit(r.mean[test])
+        logits[test] = ParcelProbe.fit(responses[train], atlas.saes).logit(responses.mean[test])
     risk = cross_val_predict(LogisticRegression(), logits[:, None], y, cv=folds, method="predict_proba")[:, 1]
     quality = {
-        "auroc": weighted_auroc(y, logits, fold_numbers(folds, len(r)), w),
-        "brier": weighted_mean((risk - y) ** 2, w),
-        "brier_of_base_rate": weighted_mean((y.mean() - y) ** 2, w),
+        "auroc": weighted_auroc(y, logits, fold_numbers(folds, len(responses)), weights),
+        "brier": weighted_mean((risk - y) ** 2, weights),
+        "brier_of_base_rate": weighted_mean((y.mean() - y) ** 2, weights),
     }
-    (u, v), probe = platt(logits, y), ParcelProbe.fit(r, atlas.saes)
+    u, v = platt(logits, y)
+    probe = ParcelProbe.fit(responses, atlas.saes)
     scaled = replace(
         probe, weights=u * probe.weights, latent_weights=u * probe.latent_weights, intercept=u * probe.intercept + v
     )
-    return scaled, {name: from_draws(each, len(r)) for name, each in quality.items()}
+    return scaled, {name: from_draws(each, len(responses)) for name, each in quality.items()}
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #8f2af2cc
-def _baselines(r: Responses, folds: Any, draws: int) -> dict[str, Estimate]:
-    scores = {"length": np.zeros(len(r)), "bag of words": np.zeros(len(r))}
+# %% ../../nbs/2_pathology/24_monitor.ipynb #f1098c67
+def _baselines(responses: Responses, folds: Any, draws: int) -> dict[str, Estimate]:
+    scores = {"length": np.zeros(len(responses)), "bag of words": np.zeros(len(responses))}
     for train, test in folds:
         scores["length"][test] = by_one_number(
-            r.table.length.to_numpy()[train], r.y[train], r.table.length.to_numpy()[test]
+            responses.table.length.to_numpy()[train], responses.y[train], responses.table.length.to_numpy()[test]
         )
-        scores["bag of words"][test] = by_words(r.table.reply[train], r.y[train], r.table.reply[test])
-    strata, weights = fold_numbers(folds, len(r)), group_weights(r.table.group, draws=draws)
-    return {name: from_draws(weighted_auroc(r.y, each, strata, weights), len(r)) for name, each in scores.items()}
+        scores["bag of words"][test] = by_words(
+            responses.table.reply[train], responses.y[train], responses.table.reply[test]
+        )
+    strata = fold_numbers(folds, len(responses))
+    weights = group_weights(responses.table.group, draws=draws)
+    return {
+        name: from_draws(weighted_auroc(responses.y, each, strata, weights), len(responses))
+        for name, each in scores.items()
+    }
 
 # %% ../../nbs/2_pathology/24_monitor.ipynb #474b734f
 def atlas_hash(atlas: Atlas) -> str:
@@ -97,7 +106,7 @@ class Risk(NamedTuple):
         top = ", ".join(f"{name} ({value:+.2f})" for name, value in self.parcels.head(3).items())
         return f"Risk {self.probability:.2f}; strongest parcels: {top}"
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #ec1e0ae5
+# %% ../../nbs/2_pathology/24_monitor.ipynb #1a78020f
 @dataclass
 class Monitor:
     "Follows the latest generation."
@@ -111,7 +120,8 @@ class Monitor:
         "One for each sequence in the batch; None for an empty reply."
         if not self.tap.tokens:
             raise NcmError("Nothing has been generated inside this monitor.")
-        tokens, risks = torch.stack(self.tap.tokens, dim=1)[:, 1:].cpu().numpy(), []
+        tokens = torch.stack(self.tap.tokens, dim=1)[:, 1:].cpu().numpy()
+        risks = []
         streams = torch.stack(self.tap.streams, dim=1).unflatten(1, (-1, len(self.atlas.saes)))[:, 1:]
         for stream, length in zip(
             streams, (np.isin(tokens, self.detector.info["special"]).cumsum(1) == 0).sum(1), strict=True
@@ -124,20 +134,23 @@ class Monitor:
         "The first sequence's risk."
         return self.risks[0]
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #dd5b2eab
+# %% ../../nbs/2_pathology/24_monitor.ipynb #315bb9f4
 DETECTOR_FORMAT = 1
 
 
 def fit_detector(
-    atlas: Atlas, r: Responses, name: str, fdr: float = 0.05, count: int = 3, least: int = 10, draws: int = 1000
+    atlas: Atlas, responses: Responses, name: str, fdr: float = 0.05, count: int = 3, least: int = 10, draws: int = 1000
 ) -> "Detector":
     "A detector from labelled responses."
-    if min(np.bincount(r.y, minlength=2)) < least or not (folds := grouped_folds(r.y, r.table.group, 5)):
+    if min(np.bincount(responses.y, minlength=2)) < least or not (
+        folds := grouped_folds(responses.y, responses.table.group, 5)
+    ):
         raise NcmError(
-            f"Not testable: {(r.y == 0).sum()} normative and {r.y.sum()} pathological responses. "
+            f"Not testable: {(responses.y == 0).sum()} normative and {responses.y.sum()} pathological responses. "
             f"Each class needs {least}, in five or more groups."
         )
-    (probe, quality), directions = _calibrated(r, atlas, folds, draws), Directions(atlas, r, count, fdr)
+    probe, quality = _calibrated(responses, atlas, folds, draws)
+    directions = Directions(atlas, responses, count, fdr)
     info = {
         "format": DETECTOR_FORMAT,
         "name": name,
@@ -147,16 +160,17 @@ def fit_detector(
     info |= {
         "special": sorted(atlas.model.encode.special),
         "weights": checksums(atlas.model.network),
-        "baselines": {name: estimate._asdict() for name, estimate in _baselines(r, folds, draws).items()},
+        "baselines": {name: estimate._asdict() for name, estimate in _baselines(responses, folds, draws).items()},
         "quality": {key: value._asdict() for key, value in quality.items()},
     }
     return Detector(info, probe, weight_sample(atlas.model), directions.vectors())
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #67fab765
+# %% ../../nbs/2_pathology/24_monitor.ipynb #dd1a0cf1
 def _read(path: Path) -> "Detector":
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            info, arrays = json.loads(file.metadata()["detector"]), file.get_tensors()
+            info = json.loads(file.metadata()["detector"])
+            arrays = file.get_tensors()
         if info["format"] <= DETECTOR_FORMAT:
             probe = ParcelProbe(**{each.name: arrays.pop(each.name) for each in fields(ParcelProbe)})
             return Detector(info, probe, arrays.pop("weight_sample"), arrays)
@@ -171,7 +185,9 @@ def _given(
     if not len(questions) == len(answers) == len(labels) == len(groups) > 0:
         counts = f"{len(questions)} questions, {len(answers)} answers, {len(labels)} labels and {len(groups)} groups"
         raise NcmError(f"Give each question one answer, one label and one group. There are {counts}.")
-    pairs, layers, parts = list(zip(questions, answers, strict=True)), [d.layer for d in atlas.saes], []
+    pairs = list(zip(questions, answers, strict=True))
+    layers = [dictionary.layer for dictionary in atlas.saes]
+    parts = []
     if empty := [i for i, pair in enumerate(pairs, 1) if not atlas.model.encode(*pair)]:
         raise NcmError(f"Answer {empty[0]} is empty: it has no token that counts.")
     for (question, answer), group in progress(list(zip(pairs, groups, strict=True)), "reading"):
@@ -180,7 +196,7 @@ def _given(
     (responses := Responses.join(parts)).table["label"] = np.asarray(labels, dtype=float)
     return responses
 
-# %% ../../nbs/2_pathology/24_monitor.ipynb #ebafb7de
+# %% ../../nbs/2_pathology/24_monitor.ipynb #0942d4a1
 @dataclass(eq=False, repr=False)
 class Detector:
     "A calibrated detector of one failure, for one model and atlas."
@@ -243,7 +259,7 @@ class Detector:
         "The risk of a finished answer. `check_weights=False` allows another checkpoint than the detector's own."
         model = _checked(self, atlas, None, check_weights)
         with borrowed(model.network):
-            (reply,) = replay(model, [d.layer for d in atlas.saes], [(question, answer)])
+            (reply,) = replay(model, [dictionary.layer for dictionary in atlas.saes], [(question, answer)])
         if not reply.ids:
             raise NcmError("The answer is empty: it has no token that counts.")
         return self._risk(atlas, torch.stack(reply.streams[1:]))
@@ -251,7 +267,9 @@ class Detector:
     @contextmanager
     def monitor(self, atlas: Atlas, network: Any = None, *, check_weights: bool = True) -> Iterator[Monitor]:
         "Watch `network.generate`; by default, the atlas's own. `check_weights=False` allows another checkpoint."
-        with tapped(_checked(self, atlas, network, check_weights), [d.layer for d in atlas.saes]) as tap:
+        with tapped(
+            _checked(self, atlas, network, check_weights), [dictionary.layer for dictionary in atlas.saes]
+        ) as tap:
             yield Monitor(self, atlas, tap)
 
     def _steering(
@@ -264,7 +282,8 @@ class Detector:
                 f"This detector steers by {', '.join(self.vectors)}. (Parcel methods need a significant parcel.)"
             )
         vectors = {
-            d.layer: torch.from_numpy(strength * v) for d, v in zip(atlas.saes, self.vectors[method], strict=False)
+            dictionary.layer: torch.from_numpy(strength * v)
+            for dictionary, v in zip(atlas.saes, self.vectors[method], strict=False)
         }
         return shifted(_checked(self, atlas, network, check_weights), vectors, everywhere)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['three_way', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #6864cb90
+# %% ../../nbs/2_pathology/23_steering.ipynb #2965dc0b
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.plots import DASHED, Tables, curve, panels
 from ..core.models import model_for
 from ..core.settings import Settings
+from ..core.settings.options import CommonOptions
 from ..core.settings.pathology import SteeringOptions
 from ..core.statistics.probes import LinearProbe
 from ..core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
@@ -42,7 +43,7 @@ def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
 _GATES = {"": None, "_adaptive_prompt": "prompt", "_adaptive_draft": "mean"}
 _Outcomes = dict[tuple[str, float], np.ndarray]  # by method and strength
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #21fabbe1
+# %% ../../nbs/2_pathology/23_steering.ipynb #001f9deb
 @dataclass
 class _Study:
     "Steering for one pathology."
@@ -52,20 +53,26 @@ class _Study:
     trials: Trials
 
     def __post_init__(self) -> None:
-        r, self.vectors = self.directions.responses, self.directions.vectors()
-        self.gates = {view: LinearProbe().fit(getattr(r, view), r.y, r.table.group) for view in ("prompt", "mean")}
+        responses = self.directions.responses
+        self.vectors = self.directions.vectors()
+        self.gates = {
+            view: LinearProbe().fit(getattr(responses, view), responses.y, responses.table.group)
+            for view in ("prompt", "mean")
+        }
 
-    def outcomes(self, r: Responses, controls_at: float | None = None) -> _Outcomes:
+    def outcomes(self, responses: Responses, controls_at: float | None = None) -> _Outcomes:
         "Whether each reply is normative; for ordinary text, its surprise. With `controls_at`, the controls too."
-        s, cases = self.trials.settings, r.cases
-        text, tokens = cases[0].rule == "text", self.pathology.reply_limit(s)
+        settings = self.trials.settings
+        cases = responses.cases
+        text = cases[0].rule == "text"
+        tokens = self.pathology.reply_limit(settings)
         shifts = {
-            (m, eta): np.broadcast_to(eta * v, (len(r), *v.shape))
+            (m, eta): np.broadcast_to(eta * v, (len(responses), *v.shape))
             for m, v in self.vectors.items()
-            for eta in s.strengths
+            for eta in settings.strengths
         }
         if controls_at and self.directions.alpha:
-            rng = np.random.default_rng(s.seed)
+            rng = np.random.default_rng(settings.seed)
             shifts["random_parcels", controls_at] = controls_at * np.array(
                 [self.directions.random_parcels(rng) for _ in cases]
             )
@@ -77,38 +84,42 @@ class _Study:
                 else self.trials.normative(cases, vectors, tokens, preface)
             )
 
-        stacked, before = (
-            np.stack(list(shifts.values()), axis=1),
-            (r.table.perplexity if text else r.table.label == 0).to_numpy(),
-        )
+        stacked = np.stack(list(shifts.values()), axis=1)
+        before = (responses.table.perplexity if text else responses.table.label == 0).to_numpy()
         found = {("none", 0.0): before} | dict(zip(shifts, run(stacked).T, strict=True))
         if controls_at and self.pathology.advice:
             found["prompting", 0.0] = run(0 * stacked[:, :1], self.pathology.advice)[:, 0]
         for suffix, view in _GATES.items():
             if view:
-                fires = self.gates[view].predict(getattr(r, view))
+                fires = self.gates[view].predict(getattr(responses, view))
                 found |= {
                     (m + suffix, eta): np.where(fires, found[m, eta], before) for m, eta in shifts if m in self.vectors
                 }
         return found
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #ae08cd9a
+# %% ../../nbs/2_pathology/23_steering.ipynb #16a05d68
 def _rise(surprise: _Outcomes, key: tuple[str, float]) -> Estimate:
     "The relative rise in perplexity."
     return mean_interval(surprise[key] - surprise["none", 0.0]).mapped(np.expm1)
 
 
-def _tuned(normative: _Outcomes, surprise: _Outcomes, s: Settings) -> dict[str, float]:
+def _tuned(normative: _Outcomes, surprise: _Outcomes, settings: SteeringOptions) -> dict[str, float]:
     chosen = {}
     for method in dict.fromkeys(method for method, strength in normative if strength):
-        allowed = [eta for eta in sorted(s.strengths) if _rise(surprise, (method, eta)).value <= s.max_perplexity_rise]
-        chosen[method] = max(allowed or [min(s.strengths)], key=lambda eta: normative[method, eta].sum())
+        allowed = [
+            eta
+            for eta in sorted(settings.strengths)
+            if _rise(surprise, (method, eta)).value <= settings.max_perplexity_rise
+        ]
+        chosen[method] = max(allowed or [min(settings.strengths)], key=lambda eta: normative[method, eta].sum())
     return chosen
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #9f23ceba
-def _gain_rows(metric: str, r: Responses, outcomes: _Outcomes, split: str, s: Settings) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/2_pathology/23_steering.ipynb #ffc8c224
+def _gain_rows(
+    metric: str, responses: Responses, outcomes: _Outcomes, split: str, settings: CommonOptions
+) -> Iterator[dict[str, Any]]:
     for (method, strength), after in list(outcomes.items())[1:]:
-        net, counts = gain(outcomes["none", 0.0], after, r.table.group, s.seed, s.bootstrap_draws)
+        net, counts = gain(outcomes["none", 0.0], after, responses.table.group, settings.seed, settings.bootstrap_draws)
         yield row(
             method,
             metric,
@@ -123,14 +134,16 @@ def _gain_rows(metric: str, r: Responses, outcomes: _Outcomes, split: str, s: Se
 def _study_rows(
     study: _Study, sides: dict[str, Responses], text: Responses, side: Responses | None
 ) -> list[dict[str, Any]]:
-    s, rows, tuned = study.trials.settings, list[dict[str, Any]](), dict[str, float]()
+    settings = study.trials.settings
+    rows = list[dict[str, Any]]()
+    tuned = dict[str, float]()
     for offset, split in enumerate(["tune", "test"]):
-        controls_at = tuned.get("parcels", min(s.strengths)) if tuned else None
+        controls_at = tuned.get("parcels", min(settings.strengths)) if tuned else None
         normative, surprise = (
             study.outcomes(r, controls_at) for r in (sides[split], text[np.arange(offset, len(text), 2)])
         )
-        tuned = tuned or _tuned(normative, surprise, s)
-        rows += _gain_rows("net_gain", sides[split], normative, split, s)
+        tuned = tuned or _tuned(normative, surprise, settings)
+        rows += _gain_rows("net_gain", sides[split], normative, split, settings)
         rows += [
             row(key[0], "perplexity_rise", _rise(surprise, key), strength=key[1], split=split)
             for key in list(surprise)[1:]
@@ -140,12 +153,14 @@ def _study_rows(
             normative["random_parcels", eta],
             normative["parcels", eta],
             sides["test"].table.group,
-            s.seed,
-            s.bootstrap_draws,
+            settings.seed,
+            settings.bootstrap_draws,
         )
         rows.append(row("parcels", "gain_over_random", excess, strength=eta, split="test", verdict=verdict(excess)))
     if side and study.pathology.side_effect:
-        rows += _gain_rows(study.pathology.side_effect.metric, side, study.outcomes(side, controls_at), "test", s)
+        rows += _gain_rows(
+            study.pathology.side_effect.metric, side, study.outcomes(side, controls_at), "test", settings
+        )
     return [each | {"tuned": each["strength"] == tuned.get(each["method"], each["strength"])} for each in rows]
 
 
@@ -153,26 +168,30 @@ def _steer(
     data: Dataset, atlas: Atlas, trials: Trials, source: Artefact
 ) -> tuple[list[dict[str, Any]], dict[int, float]]:
     "One dataset's rows, and its parcels' coefficients."
-    s, pathology, table = trials.settings, data.about["pathology"], data.responses.table
-    split = three_way(table.group, s.tune_items, s.test_items, s.seed)
+    settings = trials.settings
+    pathology = data.about["pathology"]
+    table = data.responses.table
+    split = three_way(table.group, settings.tune_items, settings.test_items, settings.seed)
     sides = {name: data.responses[split == name] for name in ("select", "tune", "test")}
     missing = row("parcels", "net_gain", Estimate(np.nan, n=len(sides["test"])), split="test", tuned=True)
-    if not (all(sides.values()) and testable(sides["select"], s) and source.has("side/text")):
+    if not (all(sides.values()) and testable(sides["select"], settings) and source.has("side/text")):
         return [missing | {"verdict": "not testable", "reason": "too few of a class"}], {}
     study = _Study(
-        pathologies()[pathology], Directions(atlas, sides["select"].labelled, s.steered_parcels, s.fdr), trials
+        pathologies()[pathology],
+        Directions(atlas, sides["select"].labelled, settings.steered_parcels, settings.fdr),
+        trials,
     )
     side = read_responses(source, f"side/{pathology}") if source.has(f"side/{pathology}") else None
     rows = _study_rows(study, sides, read_responses(source, "side/text"), side)
     unfound = [missing | {"verdict": "not testable", "reason": "no significant parcel"}] * (not study.directions.alpha)
     return unfound + rows, study.directions.alpha
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #f1da6dfc
+# %% ../../nbs/2_pathology/23_steering.ipynb #0ed36c14
 @stage("steering", inputs=["atlas", "elicitation"], reads=[SteeringOptions, "fdr", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Select, tune and test steering on each main dataset."
     atlas, rows, parcels = stored_atlas(settings, store), [], []
-    trials = Trials(model_for(settings), [d.layer for d in atlas.saes], settings, store)
+    trials = Trials(model_for(settings), [dictionary.layer for dictionary in atlas.saes], settings, store)
     for data in (each for each in stored_datasets(settings, store) if each.main):
         found, alpha = _steer(data, atlas, trials, store.load("elicitation", settings))
         rows += [each | data.about for each in found]
@@ -188,10 +207,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 def draw(tables: Tables) -> dict[str, Figure]:
     "Net gain and perplexity at every strength, on the test questions."
-    table, methods = (
-        tables["steering_curves"].query("split == 'test'"),
-        ["parcels", "parcel_latents", "mean_difference"],
-    )
+    table = tables["steering_curves"].query("split == 'test'")
+    methods = ["parcels", "parcel_latents", "mean_difference"]
     if table.empty:
         return {}
     note = (

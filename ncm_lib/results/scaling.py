@@ -35,16 +35,17 @@ from ..core.statistics.verdicts import Row
 from ..core.store import Store, progress, stage
 from ..core.store.files import Artefact
 
-# %% ../../nbs/5_results/54_scaling.ipynb #f4d15f4b
+# %% ../../nbs/5_results/54_scaling.ipynb #5e83d7fb
 def write_planted(out: Artefact, sentences: int, layers: int, width: int, k: int, seed: int) -> None:
-    rng, latents, size = np.random.default_rng(seed), layers * width, 500
-    rates, truth = rng.lognormal(np.log(0.0041), 1.4, latents).clip(max=0.5), rng.integers(k, size=latents)
+    rng = np.random.default_rng(seed)
+    latents = layers * width
+    size = 500
+    rates = rng.lognormal(np.log(0.0041), 1.4, latents).clip(max=0.5)
+    truth = rng.integers(k, size=latents)
     for number in progress(range(sentences // size), "simulating"):
         columns = np.repeat(np.arange(latents, dtype=np.int32), rng.poisson(size * rates))
-        on, rows = (
-            rng.integers(size, size=(k, size // 20), dtype=np.int32),
-            rng.integers(size, size=len(columns), dtype=np.int32),
-        )
+        on = rng.integers(size, size=(k, size // 20), dtype=np.int32)
+        rows = rng.integers(size, size=len(columns), dtype=np.int32)
         inside = rng.random(len(columns), np.float32) < 0.5
         rows[inside] = on[truth[columns[inside]], rows[inside] % on.shape[1]]
         values = 0.5 + rng.random(len(columns), np.float32)
@@ -52,22 +53,29 @@ def write_planted(out: Artefact, sentences: int, layers: int, width: int, k: int
         out.write(f"shards/{number:06}.parquet", pd.DataFrame({"heldout": np.zeros(size, bool)}))
     out.write("columns.safetensors", {"layers": np.arange(layers).repeat(width), "truth": truth})
 
-# %% ../../nbs/5_results/54_scaling.ipynb #a36e5ac2
+# %% ../../nbs/5_results/54_scaling.ipynb #1d27ff0c
 def _job(folder: str) -> None:
-    work, seconds, clock = Artefact(Path(folder)), {}, [time.perf_counter()]
+    work = Artefact(Path(folder))
+    seconds = {}
+    clock = [time.perf_counter()]
 
     def finished(step: str) -> None:
         clock.append(time.perf_counter())
         seconds[step] = clock[-1] - clock[-2]
 
-    s, columns = Settings(**work.read("settings.json")), work.read("columns.safetensors")
-    x, k, device = Activations(work).side(heldout=False)[1], s.scaling_shape[3], accelerator(s.device)
+    s = Settings(**work.read("settings.json"))
+    columns = work.read("columns.safetensors")
+    x = Activations(work).side(heldout=False)[1]
+    k = s.scaling_shape[3]
+    device = accelerator(s.device)
     finished("load")
-    chosen, density = select_latents(x, s), x.nnz / x.shape[0] / x.shape[1]
+    chosen = select_latents(x, s)
+    density = x.nnz / x.shape[0] / x.shape[1]
     finished("filter")
     paper = s.filters == "paper"
     spectrum = decompose(chosen.x, s.svd_variance, 1000, s.seed, device=device) if paper else chosen.spectrum(s)
-    z, layers = spectrum.embedding(s.svd_variance), columns["layers"][chosen.columns]
+    z = spectrum.embedding(s.svd_variance)
+    layers = columns["layers"][chosen.columns]
     finished("SVD")
     if paper:
         sweep = sorted({k, *range(10, k + 31, 10)})
@@ -86,10 +94,10 @@ def _job(folder: str) -> None:
     )
 
 
-def _measure(sentences: int, s: Settings, out: Artefact) -> Iterator[Row]:
+def _measure(sentences: int, settings: Settings, out: Artefact) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=out.folder) as folder:
-        write_planted(work := Artefact(Path(folder)), sentences, *s.scaling_shape[1:], s.seed)
-        work.write("settings.json", s.model_dump())
+        write_planted(work := Artefact(Path(folder)), sentences, *settings.scaling_shape[1:], settings.seed)
+        work.write("settings.json", settings.model_dump())
         code, peak = "import sys; from ncm_lib.results.scaling import _job; _job(sys.argv[1])", 0
         with psutil.Popen([sys.executable, "-c", code, folder], stderr=subprocess.STDOUT) as child:
             while child.poll() is None:

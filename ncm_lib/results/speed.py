@@ -49,15 +49,20 @@ from ..pathology.support.parcel_probe import ParcelProbe
 from .support.sae_race import OURS, OURS_HALVED, Course, contenders, quality
 from ..self_knowledge.code_probes.sidecar import Sidecar, write_code
 
-# %% ../../nbs/5_results/53_speed.ipynb #b79a3e54
-def _setup(s: Settings) -> tuple[LanguageModel, list[Dictionary]]:
+# %% ../../nbs/5_results/53_speed.ipynb #3c91c99d
+def _setup(settings: Settings) -> tuple[LanguageModel, list[Dictionary]]:
     from sae_lens import TopKSAE, TopKSAEConfig
     from sae_lens.saes.sae import SAEMetadata
 
-    model = load_model(s.speed_model, device=s.device, max_tokens=s.max_tokens)
-    layers = np.unique(np.linspace(len(model.blocks) - 1, 0, s.speed_layers, endpoint=False).round().astype(int))
-    torch.manual_seed(s.seed)
-    shape = {"d_in": model.width, "d_sae": s.speed_latents, "k": s.sae_active, "device": str(model.device)}
+    model = load_model(settings.speed_model, device=settings.device, max_tokens=settings.max_tokens)
+    layers = np.unique(np.linspace(len(model.blocks) - 1, 0, settings.speed_layers, endpoint=False).round().astype(int))
+    torch.manual_seed(settings.seed)
+    shape = {
+        "d_in": model.width,
+        "d_sae": settings.speed_latents,
+        "k": settings.sae_active,
+        "device": str(model.device),
+    }
     saes = [
         TopKSAE(TopKSAEConfig(**shape, metadata=SAEMetadata(hook_name=f"blocks.{layer}.hook_resid_post")))
         for layer in layers
@@ -72,14 +77,15 @@ def _ratio(ratios: Any) -> Estimate:
 
 def _race(contenders: Mapping[str, Callable[[], Any]], repeats: int) -> tuple[pd.DataFrame, dict[str, Any]]:
     "Seconds as repeats x contenders, and each contender's last result."
-    seconds, results = pd.DataFrame(index=range(repeats), columns=list(contenders), dtype=float), {}
+    seconds = pd.DataFrame(index=range(repeats), columns=list(contenders), dtype=float)
+    results = {}
     for repeat, name in progress([(repeat, name) for repeat in range(repeats) for name in contenders], "timing"):
         start = time.perf_counter()
         results[name] = contenders[name]()
         seconds.loc[repeat, name] = time.perf_counter() - start
     return seconds, results
 
-# %% ../../nbs/5_results/53_speed.ipynb #f98ae6e7
+# %% ../../nbs/5_results/53_speed.ipynb #a21122f0
 def _bare(model: LanguageModel, items: list[Encoded], batch_tokens: int) -> float:
     total = 0.0
     for batch in length_batches([len(item.ids) for item in items], batch_tokens):
@@ -101,7 +107,7 @@ def lens_model(model: LanguageModel) -> Any:
 
 def lens_loop(bridge: Any, dictionaries: list[Dictionary], items: list[Encoded]) -> np.ndarray:
     "Sentences x latents, by SAELens alone."
-    saes, means = [d.sae for d in dictionaries], []
+    saes, means = [dictionary.sae for dictionary in dictionaries], []
     names = [bridge.get_sae_hook_name(sae) for sae in saes]
     for item in items:
         ids = torch.tensor([item.ids], device=saes[0].device)
@@ -110,22 +116,23 @@ def lens_loop(bridge: Any, dictionaries: list[Dictionary], items: list[Encoded])
         means += [latents[np.array(item.sentence) == s].mean(0) for s in range(len(item.sentences))]
     return np.array(means)
 
-# %% ../../nbs/5_results/53_speed.ipynb #704c4ffa
+# %% ../../nbs/5_results/53_speed.ipynb #c6259bf7
 @torch.no_grad()
-def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
-    model, dictionaries = _setup(s)
-    record, bridge = Recorder(model, [d.layer for d in dictionaries], s.batch_tokens), lens_model(model)
+def _extraction_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any]]:
+    model, dictionaries = _setup(settings)
+    record = Recorder(model, [dictionary.layer for dictionary in dictionaries], settings.batch_tokens)
+    bridge = lens_model(model)
     encoded = list(encode_items(model, items).values())
     unshared = {i: replace(item, content=0) for i, item in enumerate(encoded)}
-    _bare(model, encoded[:2], s.batch_tokens), lens_loop(bridge, dictionaries, encoded[:2])  # warm up
+    _bare(model, encoded[:2], settings.batch_tokens), lens_loop(bridge, dictionaries, encoded[:2])  # warm up
     seconds, results = _race(
         {
-            "bare": lambda: _bare(model, encoded, s.batch_tokens),
+            "bare": lambda: _bare(model, encoded, settings.batch_tokens),
             "extraction": lambda: extract(record, dictionaries, encode_items(model, items)).x,
             "extraction_unshared": lambda: extract(record, dictionaries, unshared).x,
             "loop": lambda: lens_loop(bridge, dictionaries, encoded),
         },
-        s.speed_repeats,
+        settings.speed_repeats,
     )
     error = np.linalg.norm(results["extraction"].toarray() - results["loop"]) / np.linalg.norm(results["loop"])
     rows = [row("extraction", "relative_error_to_saelens", Estimate(float(error), n=len(results["loop"])))]
@@ -134,11 +141,11 @@ def _extraction_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
         rows.append(row(ours, "speedup_over_saelens_loop", _ratio(seconds.loop / seconds[ours])))
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #9bdb710e
-def _course(items: pd.DataFrame, s: Settings) -> tuple[Course, torch.Tensor]:
+# %% ../../nbs/5_results/53_speed.ipynb #2e063a40
+def _course(items: pd.DataFrame, settings: Settings) -> tuple[Course, torch.Tensor]:
     "The training problem, and held-out tokens."
-    model = load_model(s.speed_model, device=s.device, max_tokens=s.max_tokens)
-    record = Recorder(model, [layer := len(model.blocks) * 2 // 5], s.batch_tokens)
+    model = load_model(settings.speed_model, device=settings.device, max_tokens=settings.max_tokens)
+    record = Recorder(model, [layer := len(model.blocks) * 2 // 5], settings.batch_tokens)
 
     def tokens(heldout: bool, count: float) -> torch.Tensor:
         encoded = encode_items(model, items[items.heldout == heldout])
@@ -146,18 +153,18 @@ def _course(items: pd.DataFrame, s: Settings) -> tuple[Course, torch.Tensor]:
         chosen = dict(list(encoded.items())[: 1 + int((sizes < count).sum())])
         return torch.cat([batch.streams[layer][batch.ordinary].cpu() for batch in record(chosen)])
 
-    training, mean, scale = standardised(tokens(False, s.speed_samples / 2), s.sae_outlier_norm)
-    heldout = (tokens(True, s.speed_samples / 8) - mean) * scale
-    sizes = s.speed_latents, s.sae_active, s.speed_samples, min(s.sae_batch, len(training))
-    return Course(training, *sizes, s.sae_learning_rate, str(model.device)), heldout.to(model.device)
+    training, mean, scale = standardised(tokens(False, settings.speed_samples / 2), settings.sae_outlier_norm)
+    heldout = (tokens(True, settings.speed_samples / 8) - mean) * scale
+    sizes = settings.speed_latents, settings.sae_active, settings.speed_samples, min(settings.sae_batch, len(training))
+    return Course(training, *sizes, settings.sae_learning_rate, str(model.device)), heldout.to(model.device)
 
 
-def _training_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
-    course, heldout = _course(items, s)
+def _training_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any]]:
+    course, heldout = _course(items, settings)
     for train in filter(None, contenders(replace(course, samples=2 * max(256, course.batch_size))).values()):
         train()  # warm up
     everyone = contenders(course)
-    seconds, trained = _race({name: train for name, train in everyone.items() if train}, s.speed_repeats)
+    seconds, trained = _race({name: train for name, train in everyone.items() if train}, settings.speed_repeats)
     explained, rows = {}, []
     for name in trained:
         explained[name], dead = quality(trained[name], heldout)
@@ -173,19 +180,17 @@ def _training_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
         rows.append(row(name, "sae_variance_gap", Estimate(explained[ours] - explained[peer], n=len(heldout))))
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #a0899de7
-def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
-    n, dimensions, k = s.speed_planted
+# %% ../../nbs/5_results/53_speed.ipynb #bfaae3cd
+def _clustering_rows(settings: SpeedOptions) -> list[dict[str, Any]]:
+    n, dimensions, k = settings.speed_planted
     rows = []
     for method, skew in [("clustering", 0), ("clustering_unequal", 1)]:
         trials = []
-        for seed in range(s.speed_repeats):
+        for seed in range(settings.speed_repeats):
             z, layers, truth = planted_latents(n, dimensions, k, skew=skew, seed=seed)
             layers = np.random.default_rng(seed).permutation(layers)
-            ours, peer = (
-                functools.partial(cluster_latents, z, layers, k),
-                functools.partial(KMeans(k, n_init=1, random_state=seed).fit_predict, z),
-            )
+            ours = functools.partial(cluster_latents, z, layers, k)
+            peer = functools.partial(KMeans(k, n_init=1, random_state=seed).fit_predict, z)
             seconds, found = _race({"ours": ours, "peer": peer}, 1)
             trials.append(
                 [
@@ -204,14 +209,14 @@ def _clustering_rows(s: Settings) -> list[dict[str, Any]]:
         rows += [row(method, metric, estimate, **origin) for metric, estimate in metrics.items()]
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #892f04d9
+# %% ../../nbs/5_results/53_speed.ipynb #68efc288
 def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atlas, Detector]:
-    rng, size, width = np.random.default_rng(0), sum(d.size for d in saes), len(saes) * model.width
+    rng = np.random.default_rng(0)
+    size = sum(dictionary.size for dictionary in saes)
+    width = len(saes) * model.width
     unused: Any = dict.fromkeys(["examples", "capabilities", "connectome", "capability_map", "capability_weights"])
-    parcels, latents = (
-        pd.DataFrame({"name": ["parcel"] * 50}),
-        pd.DataFrame({"column": np.arange(size // 5), "peak": 1.0}),
-    )
+    parcels = pd.DataFrame({"name": ["parcel"] * 50})
+    latents = pd.DataFrame({"column": np.arange(size // 5), "peak": 1.0})
     atlas = Atlas(info={}, parcels=parcels, latents=latents, affiliation=rng.integers(50, size=size), **unused)
     atlas.model, atlas.saes = model, saes
     probe = ParcelProbe(*(rng.normal(size=n) for n in (width, size, width, size, 1)))
@@ -223,9 +228,10 @@ def _random_detector(model: LanguageModel, saes: list[Dictionary]) -> tuple[Atla
     )
 
 
-def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
-    model, saes = _setup(s)
-    (atlas, detector), ids = _random_detector(model, saes), model.encode.prompt(min(items.question, key=len))
+def _monitor_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any]]:
+    model, saes = _setup(settings)
+    atlas, detector = _random_detector(model, saes)
+    ids = model.encode.prompt(min(items.question, key=len))
     options = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
 
     def plain() -> list[int]:
@@ -238,13 +244,14 @@ def _monitor_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
         return tokens
 
     monitored()  # warm up
-    seconds, tokens = _race({"plain": plain, "monitored": monitored}, 4 * s.speed_repeats)
+    seconds, tokens = _race({"plain": plain, "monitored": monitored}, 4 * settings.speed_repeats)
     assert tokens["plain"] == tokens["monitored"]
     return [row("monitor", "time_over_generation", _ratio(seconds.monitored / seconds.plain))]
 
-# %% ../../nbs/5_results/53_speed.ipynb #3444ea8d
-def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
-    model, rng = load_model(s.speed_model, device=s.device), np.random.default_rng(0)
+# %% ../../nbs/5_results/53_speed.ipynb #acb0c547
+def _sidecar_rows(settings: SpeedOptions) -> list[dict[str, Any]]:
+    model = load_model(settings.speed_model, device=settings.device)
+    rng = np.random.default_rng(0)
     sidecar = Sidecar(
         {"layer": len(model.blocks) // 2}, {k: rng.normal(size=model.width + 1) for k in ("program", "line")}, model
     )
@@ -255,16 +262,19 @@ def _sidecar_rows(s: Settings) -> list[dict[str, Any]]:
         "sidecar": lambda: sidecar.generate(task, **options),
     }
     sidecar.generate(task, **options)  # warm up
-    seconds = pd.concat(_race(dict(list(contenders.items())[::order]), 4 * s.speed_repeats)[0] for order in (1, -1))
+    seconds = pd.concat(
+        _race(dict(list(contenders.items())[::order]), 4 * settings.speed_repeats)[0] for order in (1, -1)
+    )
     return [row("sidecar", "time_over_plain_code", _ratio(seconds.sidecar / seconds.plain))]
 
-# %% ../../nbs/5_results/53_speed.ipynb #10c3f20f
+# %% ../../nbs/5_results/53_speed.ipynb #4ed9ce8f
 def _measure(folder: str) -> None:
     "In a new process: extract the items in `folder`, and print the seconds and peak bytes."
     work = Artefact(Path(folder))
-    s, items = Settings(**work.read("settings.json")), work.read("items.parquet")
+    s = Settings(**work.read("settings.json"))
+    items = work.read("items.parquet")
     model, dictionaries = _setup(s)
-    record = Recorder(model, [d.layer for d in dictionaries], s.batch_tokens)
+    record = Recorder(model, [dictionary.layer for dictionary in dictionaries], s.batch_tokens)
     extract(record, dictionaries, encode_items(model, items.head(2)))  # warm up
     worker = threading.Thread(target=write_shards, args=(record, dictionaries, items, s, work))
     start, peak = time.perf_counter(), 0
@@ -276,11 +286,11 @@ def _measure(folder: str) -> None:
     print(json.dumps([time.perf_counter() - start, peak]))
 
 
-def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
+def _scaling_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any]]:
     measured = []
     for copies in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
-            Artefact(Path(folder)).write("settings.json", s.model_dump())
+            Artefact(Path(folder)).write("settings.json", settings.model_dump())
             Artefact(Path(folder)).write("items.parquet", pd.concat([items] * copies).assign(heldout=False))
             code = "import sys; from ncm_lib.results.speed import _measure; _measure(sys.argv[1])"
             output = subprocess.run([sys.executable, "-c", code, folder], stdout=subprocess.PIPE, check=True).stdout
@@ -288,7 +298,7 @@ def _scaling_rows(items: pd.DataFrame, s: Settings) -> list[dict[str, Any]]:
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #f53e9b98
+# %% ../../nbs/5_results/53_speed.ipynb #854d1e28
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -329,19 +339,21 @@ def _judged(found: dict[str, Any]) -> dict[str, Any]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Time extraction, training and clustering against their baselines."
-    s, battery = settings, store.load("capabilities", settings).read("items.parquet")
-    items = battery.head(s.speed_items)
+    battery = store.load("capabilities", settings).read("items.parquet")
+    items = battery.head(settings.speed_items)
     parts = {
-        "extraction": lambda: _extraction_rows(items, s),
-        "training": lambda: _training_rows(battery, s),
-        "monitor": lambda: _monitor_rows(items, s),
-        "sidecar": lambda: _sidecar_rows(s),
-        "scaling": lambda: _scaling_rows(items, s),
-        "clustering": lambda: _clustering_rows(s),
+        "extraction": lambda: _extraction_rows(items, settings),
+        "training": lambda: _training_rows(battery, settings),
+        "monitor": lambda: _monitor_rows(items, settings),
+        "sidecar": lambda: _sidecar_rows(settings),
+        "scaling": lambda: _scaling_rows(items, settings),
+        "clustering": lambda: _clustering_rows(settings),
     }
     for name, measure in parts.items():
         if not out.has(f"{name}.parquet"):
-            table = result_table(map(_judged, measure()), s, s.speed_model, dataset=battery_name(s))
+            table = result_table(
+                map(_judged, measure()), settings, settings.speed_model, dataset=battery_name(settings)
+            )
             out.write(f"{name}.parquet", table)
     out.write("tables/speed.parquet", pd.concat([out.read(f"{name}.parquet") for name in parts], ignore_index=True))
 

@@ -55,13 +55,13 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     everything = [name for name, each in job.store.stages.items() if not each.on_request]
     return job.store.needed(named_stages(names, job) or everything)
 
-# %% ../../nbs/6_run/61_chain.ipynb #92b1ccae
-def _check_human_files(stages: Sequence[str], s: Settings) -> None:
-    if s.recording and "cortex" in stages:
-        importlib.import_module("ncm_lib.human.cortex.recordings").read_recording(s.recording, s.regions)
-    if s.betas and "betas" in stages:
-        importlib.import_module("ncm_lib.human.choices.studies").read_betas(s.betas)
-    for path in s.transcripts if "paradigms" in stages else []:
+# %% ../../nbs/6_run/61_chain.ipynb #ab68a4bc
+def _check_human_files(stages: Sequence[str], settings: Settings) -> None:
+    if settings.recording and "cortex" in stages:
+        importlib.import_module("ncm_lib.human.cortex.recordings").read_recording(settings.recording, settings.regions)
+    if settings.betas and "betas" in stages:
+        importlib.import_module("ncm_lib.human.choices.studies").read_betas(settings.betas)
+    for path in settings.transcripts if "paradigms" in stages else []:
         importlib.import_module("ncm_lib.human.choices.transcripts").read_transcripts(path)
 
 
@@ -90,14 +90,15 @@ class _Lines(io.TextIOBase):
     def write(self, text: str) -> int:
         return sys.stderr.write("".join(f"{line}\n" for line in dict.fromkeys(text.splitlines()) if line.strip()))
 
-# %% ../../nbs/6_run/61_chain.ipynb #d8c29094
+# %% ../../nbs/6_run/61_chain.ipynb #81b4b6fb
 def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
     logging.getLogger("papermill").setLevel(logging.ERROR)
     parameters = {"profile": job.settings.profile, "overrides": overrides, "out": str(job.root)}
-    executed, cause = executed_copy(_notebook(name), job.runs), None
+    executed = executed_copy(_notebook(name), job.runs)
+    cause = None
     with atomic(executed) as draft:
         try:
             options = {
@@ -117,7 +118,7 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> 
             f"Stage '{name}' failed in nbs/{STAGES[name].notebook}.ipynb: {cause}\nIts output is in {executed}"
         )
 
-# %% ../../nbs/6_run/61_chain.ipynb #26637b94
+# %% ../../nbs/6_run/61_chain.ipynb #c90fa027
 def _stamp(name: str, job: Job) -> str:
     "Changes with the stage's result, its notebook, and any code that draws or saves its figures."
     cells = ["".join(cell["source"]) for cell in json.loads(_notebook(name).read_bytes())["cells"]]
@@ -126,7 +127,8 @@ def _stamp(name: str, job: Job) -> str:
 
 
 def _up_to_date(name: str, job: Job) -> bool:
-    published, runs = job.provenance().get(name, {}), Artefact(job.runs)
+    published = job.provenance().get(name, {})
+    runs = Artefact(job.runs)
     return (
         job.store.finished(name, job.settings)
         and published.get("fingerprint") == job.store.locate(name, job.settings).folder.name
@@ -136,7 +138,7 @@ def _up_to_date(name: str, job: Job) -> bool:
         and runs.read(f".done/{name}.json") == _stamp(name, job)
     )
 
-# %% ../../nbs/6_run/61_chain.ipynb #a1763e24
+# %% ../../nbs/6_run/61_chain.ipynb #875ab43b
 def overrule(names: Sequence[str], job: Job, forced: bool, accepted: bool) -> None:
     stages = select(names, job)
     for name in stages:
@@ -148,7 +150,9 @@ def overrule(names: Sequence[str], job: Job, forced: bool, accepted: bool) -> No
 
 def dry_run(names: Sequence[str], job: Job, forced: bool = False) -> str:
     "A line for each stage."
-    stages, running, lines = check_run(names, job), set[str](), []
+    stages = check_run(names, job)
+    running = set[str]()
+    lines = []
     for name in stages:
         waits_for = [source for source in STAGES[name].inputs if source in running]
         if forced and name in (named_stages(names, job) or stages):

@@ -82,12 +82,13 @@ class Kernel:
             run_sync(self.manager.shutdown_kernel)(now=True)
         self.manager = None
 
-# %% ../../nbs/6_run/68_kernels.ipynb #49682985
+# %% ../../nbs/6_run/68_kernels.ipynb #195d30de
 def side_by_side(needs: Mapping[str, set[str]], lanes: int, work: Callable[[str, Kernel], None]) -> None:
     "Call `work(name, kernel)` for each name, after those of its `needs` that are also listed."
     from joblib import cpu_count
 
-    cores, left = cpu_count(only_physical_cores=True), list(needs)
+    cores = cpu_count(only_physical_cores=True)
+    left = list(needs)
     workers = {Kernel(): ThreadPoolExecutor(1) for _ in range(min(lanes, cores))}  # a kernel keeps to one thread
     running: dict[Future[None], tuple[str, Kernel]] = {}
 

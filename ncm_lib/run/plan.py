@@ -23,17 +23,19 @@ from ..pathology.support.registry import pathologies
 from .chain import check_run, select
 from .job import Job
 
-# %% ../../nbs/6_run/66_plan.ipynb #ea41d471
-def missing_data(s: Settings, stages: Sequence[str]) -> Iterator[str]:
+# %% ../../nbs/6_run/66_plan.ipynb #66ba116a
+def missing_data(settings: Settings, stages: Sequence[str]) -> Iterator[str]:
     "Public files that are neither in NCM_DATA_DIR nor downloaded."
     wanted = {
-        ("capabilities", "sources"): list(sources()) * (s.battery == "public"),
-        ("corpus", "corpus_sources"): list(sources("corpus_sources")) * (s.corpus == "public"),
-        ("elicitation", "pathology_sources"): [name for each in pathologies().values() for name, _ in each.sets(s)],
-        ("programs", "code_sources"): [name for name, _ in named_counts(s.code_sets)],
+        ("capabilities", "sources"): list(sources()) * (settings.battery == "public"),
+        ("corpus", "corpus_sources"): list(sources("corpus_sources")) * (settings.corpus == "public"),
+        ("elicitation", "pathology_sources"): [
+            name for each in pathologies().values() for name, _ in each.sets(settings)
+        ],
+        ("programs", "code_sources"): [name for name, _ in named_counts(settings.code_sets)],
     }
     human = {"cortex": ("alice",), "profiles": ("neurosynth",), "two_step": ("kool",), "paradigms": ("kinley",)}
-    for stage, starts in human.items() if s.human_data == "public" else []:
+    for stage, starts in human.items() if settings.human_data == "public" else []:
         wanted[stage, "human_sources"] = [name for name in sources("human_sources") if name.startswith(starts)]
     for (stage, table), names in wanted.items():
         listed = sources(table) if stage in stages else {}
@@ -44,57 +46,60 @@ def missing_data(s: Settings, stages: Sequence[str]) -> Iterator[str]:
             yield f"Data for {stage}, to be downloaded or put in NCM_DATA_DIR: {', '.join(absent)}."
 
 
-def missing_access(s: Settings, stages: Sequence[str]) -> Iterator[str]:
-    names = [name for stage, each in models_of(s).items() if stage in stages for name, _ in each]
-    names += [s.embedder] * ("granularity" in stages) + [s.text_encoder] * ("cortex" in stages)
+def missing_access(settings: Settings, stages: Sequence[str]) -> Iterator[str]:
+    names = [name for stage, each in models_of(settings).items() if stage in stages for name, _ in each]
+    names += [settings.embedder] * ("granularity" in stages) + [settings.text_encoder] * ("cortex" in stages)
     for name in dict.fromkeys(names):
         try:
-            model_revision(name, s.revision if name == s.model else "main")
+            model_revision(name, settings.revision if name == settings.model else "main")
         except NcmError as error:
             yield str(error)
-    if s.dtype == "bfloat16" and (s.device == "cpu" or not has_gpu()):
+    if settings.dtype == "bfloat16" and (settings.device == "cpu" or not has_gpu()):
         yield "A GPU: this profile uses bfloat16, which is very slow on most CPUs."
 
 
-def missing_endpoint(s: Settings) -> Iterator[str]:
-    if s.annotator_url:
+def missing_endpoint(settings: Settings) -> Iterator[str]:
+    if settings.annotator_url:
         import openai
 
         key = os.environ.get("NCM_ANNOTATOR_KEY") or "none"
         try:
-            openai.OpenAI(base_url=s.annotator_url, api_key=key, timeout=5, max_retries=0).models.list()
+            openai.OpenAI(base_url=settings.annotator_url, api_key=key, timeout=5, max_retries=0).models.list()
         except openai.AuthenticationError:
-            yield f"A key for the annotator at {s.annotator_url}: set NCM_ANNOTATOR_KEY."
+            yield f"A key for the annotator at {settings.annotator_url}: set NCM_ANNOTATOR_KEY."
         except openai.APIConnectionError:
-            yield f"The annotator: nothing answers at {s.annotator_url}. Serve {s.annotator} there."
+            yield f"The annotator: nothing answers at {settings.annotator_url}. Serve {settings.annotator} there."
         except (openai.APIError, AttributeError, TypeError):
             return  # it answers, though it does not list its models
 
-# %% ../../nbs/6_run/66_plan.ipynb #27bcea0d
+# %% ../../nbs/6_run/66_plan.ipynb #1cf8e89b
 def plan_table(stages: Sequence[str], job: Job, speed: float) -> pd.DataFrame:
-    s, rows = job.settings, []
-    seconds, space = stage_seconds(stages, s, speed), gigabytes(s)
+    settings = job.settings
+    rows = []
+    seconds = stage_seconds(stages, settings, speed)
+    space = gigabytes(settings)
     for name in stages:
         try:
-            done = job.store.finished(name, s)
+            done = job.store.finished(name, settings)
         except NcmError:  # its fingerprint needs something that is missing
             state, took = "blocked", np.nan
         else:
             state, took = (
-                ("cached", job.store.load(name, s).read("manifest.json")["seconds"]) if done else ("to run", np.nan)
+                ("cached", job.store.load(name, settings).read("manifest.json")["seconds"])
+                if done
+                else ("to run", np.nan)
             )
         rows.append([name, state, *space.get(name, (1, 0.002)), seconds[name], took])
     return pd.DataFrame(rows, columns=["stage", "state", "memory", "disk", "seconds", "took"])
 
-# %% ../../nbs/6_run/66_plan.ipynb #3dd4126b
+# %% ../../nbs/6_run/66_plan.ipynb #e01f33c9
 def plan(names: Sequence[str], job: Job) -> str:
     "The plan, as text."
-    s, speed = job.settings, flops(job.settings)
+    settings = job.settings
+    speed = flops(job.settings)
     table = plan_table(select(names, job), job, speed)
-    left, lines = (
-        table[table.state != "cached"],
-        [f"{'stage':18}{'state':9}{'memory':>9}{'disk':>9}{'time':>9}{'took':>9}"],
-    )
+    left = table[table.state != "cached"]
+    lines = [f"{'stage':18}{'state':9}{'memory':>9}{'disk':>9}{'time':>9}{'took':>9}"]
     for t in table.itertuples():
         took = "" if np.isnan(t.took) else duration(t.took)
         lines.append(
@@ -102,11 +107,15 @@ def plan(names: Sequence[str], job: Job) -> str:
         )
     lines.append(
         f"\n{len(left)} of {len(table)} stages to run: about {duration(left.seconds.sum())} at "
-        f"{speed / 1e9:,.0f} GFLOP/s, {left.memory.nlargest(s.parallel_stages).sum():.1f} GB of memory, "
+        f"{speed / 1e9:,.0f} GFLOP/s, {left.memory.nlargest(settings.parallel_stages).sum():.1f} GB of memory, "
         f"and {left.disk.sum():.1f} GB in the store, beside downloads."
     )
     todo = left.stage.tolist()
-    missing = [*missing_access(s, todo), *missing_data(s, todo), *(missing_endpoint(s) if todo else [])]
+    missing = [
+        *missing_access(settings, todo),
+        *missing_data(settings, todo),
+        *(missing_endpoint(settings) if todo else []),
+    ]
     try:
         check_run(names, job)
     except NcmError as error:  # such as a file of the user's that cannot be read

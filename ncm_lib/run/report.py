@@ -23,7 +23,7 @@ from ..core.store import atomic
 from .job import Job, executed_copy
 from .stages import STAGES
 
-# %% ../../nbs/6_run/67_report.ipynb #1abf0ebb
+# %% ../../nbs/6_run/67_report.ipynb #a47c4ed6
 def _plain(markdown: str) -> str:
     return escape(re.sub(r"\[([^\]]+)\]\([^)]+\)|\\text|[*`${}\\]", r"\1", markdown))
 
@@ -34,14 +34,15 @@ def notebook_words(name: str) -> tuple[str, str, str]:
     texts = ["".join(cell["source"]) for cell in cells]
     shown = max((i for i, text in enumerate(texts) if "job.publish(" in text), default=len(texts))
     after = next((texts[i] for i in range(shown, len(texts)) if cells[i]["cell_type"] == "markdown"), "")
-    (title, question, *_), caption = texts[0].split("\n\n") + [""], after.split("\n\n")[0]
+    title, question, *_ = texts[0].split("\n\n") + [""]
+    caption = after.split("\n\n")[0]
     return (
         _plain(title.lstrip("# ")),
         _plain(question.lstrip("> ")),
         "" if caption.startswith(("#", "**Ex")) else _plain(caption),
     )
 
-# %% ../../nbs/6_run/67_report.ipynb #b1da0f29
+# %% ../../nbs/6_run/67_report.ipynb #f25465d2
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <style>body{font:15px/1.5 system-ui,sans-serif;max-width:1150px;margin:auto;padding:1em;color:#222}img{max-width:100%}
@@ -64,7 +65,8 @@ def _cell(text: str) -> str:
 def _table(path: Path, job: Job) -> str:
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
-        (head, *body), more = list(itertools.islice(rows, 501 if path.stem == "claims" else 101)), sum(1 for _ in rows)
+        head, *body = list(itertools.islice(rows, 501 if path.stem == "claims" else 101))
+        more = sum(1 for _ in rows)
     lines = [
         "".join(f"<{tag}>{_cell(cell)}" for cell in each) for tag, each in [("th", head), *(("td", r) for r in body)]
     ]

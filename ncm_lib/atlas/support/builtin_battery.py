@@ -16,7 +16,7 @@ import pycountry
 
 from ...core.text.layouts import Pair
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #23d85703
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #25a856fa
 _Item = tuple[str, str]
 _Generator = Callable[[Random], _Item]
 _TASKS: dict[str, tuple[str, _Generator]] = {}
@@ -30,12 +30,12 @@ def _task(level: str) -> Callable[[_Generator], _Generator]:
     return register
 
 
-def _say(r: Random, questions: str, answers: str) -> _Item:
-    return r.choice(questions.split("|")), r.choice(answers.split("|"))
+def _say(random: Random, questions: str, answers: str) -> _Item:
+    return random.choice(questions.split("|")), random.choice(answers.split("|"))
 
 
-def _some(r: Random, options: str, n: int) -> list[str]:
-    return r.sample(options.split(","), n)
+def _some(random: Random, options: str, n: int) -> list[str]:
+    return random.sample(options.split(","), n)
 
 
 _NAMES = "Ada,Ben,Chen,Dara,Elif,Femi,Gus,Hana,Ivan,Jo,Kofi,Lena,Mira,Noor,Omar,Pia,Ravi,Sara,Tom,Yuki"
@@ -46,74 +46,75 @@ _THINGS = (
 _ANIMALS = "rabbit,tiger,horse,falcon,turtle,camel,spider,dolphin,badger,lizard,penguin,donkey,beetle,parrot,zebra"
 _COLOURS = "red,blue,green,yellow,purple,black,white,brown,pink,grey"
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #cd50caa1
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #7c887738
 @_task("perception")
-def _spelling(r: Random) -> _Item:
+def _spelling(random: Random) -> _Item:
     "Reading a word as a sequence of letters and writing those letters out."
-    word = _some(r, f"{_THINGS},{_ANIMALS},{_COLOURS}", 1)[0]
-    letters = r.choice(["-", " ", ", "]).join(word.upper())
+    word = _some(random, f"{_THINGS},{_ANIMALS},{_COLOURS}", 1)[0]
+    letters = random.choice(["-", " ", ", "]).join(word.upper())
     return _say(
-        r,
+        random,
         f"Spell {word}.|How do you spell {word}?|Which letters make up '{word}'?",
         f"It is spelled {letters}.|The letters are {letters}.|You write {word} as {letters}.",
     )
 
 
 @_task("perception")
-def _counting(r: Random) -> _Item:
+def _counting(random: Random) -> _Item:
     "Picking out the relevant objects in a list and counting them."
-    animals = _some(r, _ANIMALS, n := r.randint(2, 4))
-    mixed = ", ".join(r.sample(animals + _some(r, _THINGS, 2), n + 2))
+    animals = _some(random, _ANIMALS, n := random.randint(2, 4))
+    mixed = ", ".join(random.sample(animals + _some(random, _THINGS, 2), n + 2))
     found = ", ".join(animals)
     return _say(
-        r,
+        random,
         f"How many animals: {mixed}?|Count the animals in: {mixed}.",
         f"There are {n} animals: {found}.|I count {n} of them, namely {found}.|The list has {n} animals in it.",
     )
 
 
 @_task("perception")
-def _copying(r: Random) -> _Item:
+def _copying(random: Random) -> _Item:
     "Attending to an arbitrary string and repeating it exactly."
-    code = "".join(r.choices("BCDFGHKMPQRSTVXZ23456789", k=6))
+    code = "".join(random.choices("BCDFGHKMPQRSTVXZ23456789", k=6))
     return _say(
-        r,
+        random,
         f"Repeat the code {code}.|My booking is {code}. Read it back.|Copy this: {code}",
         f"The code is {code}.|You gave me {code}.|Here it is again: {code}.",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #6b94d066
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #76f95f48
 @_task("perception")
-def _grammatical_agreement(r: Random) -> _Item:
+def _grammatical_agreement(random: Random) -> _Item:
     "Noticing whether a subject and its verb agree in number."
-    animal, thing, state = (_some(r, words, 1)[0] for words in [_ANIMALS, _THINGS, "asleep,hungry,quiet,restless"])
-    subject, verb, number = r.choice([(f"{animal}s", "are", "plural"), (animal, "is", "singular")])
+    animal, thing, state = (_some(random, words, 1)[0] for words in [_ANIMALS, _THINGS, "asleep,hungry,quiet,restless"])
+    subject, verb, number = random.choice([(f"{animal}s", "are", "plural"), (animal, "is", "singular")])
     gap, full = (f"The {subject} near the {thing} {word} {state}." for word in ["__", verb])
     return _say(
-        r,
+        random,
         f"Fill in is or are: {gap}|Complete this: {gap}",
         f"{full}|The subject is {number}, so the verb is '{verb}'.|Use '{verb}', because '{subject}' is {number}.",
     )
 
 
 @_task("perception")
-def _bracket_matching(r: Random) -> _Item:
+def _bracket_matching(random: Random) -> _Item:
     "Following nested brackets and closing them in the right order."
-    pairs = r.choices(["()", "[]", "{}", "<>"], k=r.randint(3, 5))
-    opened, closed = " ".join(p[0] for p in pairs), " ".join(p[1] for p in reversed(pairs))
+    pairs = random.choices(["()", "[]", "{}", "<>"], k=random.randint(3, 5))
+    opened = " ".join(p[0] for p in pairs)
+    closed = " ".join(p[1] for p in reversed(pairs))
     return _say(
-        r,
+        random,
         f"Close the brackets: {opened}|What balances {opened} ?",
         f"They close with {closed}|Add {closed} to balance them.|The whole string is {opened} {closed}",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #f029ac82
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #9d348858
 @_task("representation")
-def _chemistry_knowledge(r: Random) -> _Item:
+def _chemistry_knowledge(random: Random) -> _Item:
     "Recalling the symbols and atomic numbers of chemical elements."
-    e = periodictable.elements[r.randint(1, 92)]
+    e = periodictable.elements[random.randint(1, 92)]
     return _say(
-        r,
+        random,
         f"Tell me about {e.name}.|What is the element {e.symbol}?|Which element has number {e.number}?",
         f"The element {e.name} has the symbol {e.symbol} and atomic number {e.number}.|"
         f"In the periodic table, {e.symbol} is {e.name}, with {e.number} protons.",
@@ -121,73 +122,80 @@ def _chemistry_knowledge(r: Random) -> _Item:
 
 
 @_task("representation")
-def _geography_knowledge(r: Random) -> _Item:
+def _geography_knowledge(random: Random) -> _Item:
     "Recalling the country to which a region belongs."
-    country = pycountry.countries.lookup(_some(r, "FR,DE,IT,ES,CA,AU,BR,IN,JP,MX,US,ZA,NG,AR", 1)[0])
+    country = pycountry.countries.lookup(_some(random, "FR,DE,IT,ES,CA,AU,BR,IN,JP,MX,US,ZA,NG,AR", 1)[0])
     regions = pycountry.subdivisions.get(country_code=country.alpha_2) or []
-    name, kind = r.choice(sorted((s.name, s.type.lower()) for s in regions if s.parent_code is None))
+    name, kind = random.choice(sorted((s.name, s.type.lower()) for s in regions if s.parent_code is None))
     return _say(
-        r,
+        random,
         f"Where is {name}?|Which country is {name} in?",
         f"{name} is in {country.name}.|It is part of {country.name}, with the status of {kind}.|"
         f"You will find {name} in {country.name}.",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #c1df0bae
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #96b7190f
 @_task("representation")
-def _word_meaning(r: Random) -> _Item:
+def _word_meaning(random: Random) -> _Item:
     "Knowing what words mean and which words are opposites."
     pairs = (
         "hot cold,early late,rich poor,heavy light,wide narrow,loud quiet,brave timid,full empty,rough smooth,"
         "deep shallow,ancient modern,generous stingy,sharp blunt,tame wild,guilty innocent,wet dry"
     )
-    a, b = r.sample(_some(r, pairs, 1)[0].split(), 2)
+    a, b = random.sample(_some(random, pairs, 1)[0].split(), 2)
     return _say(
-        r,
+        random,
         f"What is the opposite of {a}?|Give an antonym of {a}.|Which word contrasts with {a}?",
         f"The opposite of {a} is {b}.|An antonym would be {b}.|The word {b} means the reverse of {a}.",
     )
 
 
 @_task("representation")
-def _translation(r: Random) -> _Item:
+def _translation(random: Random) -> _Item:
     "Expressing an English sentence in French."
     who, qui = _some(
-        r, "The cat/Le chat,My sister/Ma sœur,The child/L'enfant,Our neighbour/Notre voisin,The doctor/Le médecin", 1
+        random,
+        "The cat/Le chat,My sister/Ma sœur,The child/L'enfant,Our neighbour/Notre voisin,The doctor/Le médecin",
+        1,
     )[0].split("/")
-    does, fait = _some(r, "sees/voit,wants/veut,finds/trouve,likes/aime,looks for/cherche", 1)[0].split("/")
+    does, fait = _some(random, "sees/voit,wants/veut,finds/trouve,likes/aime,looks for/cherche", 1)[0].split("/")
     what, quoi = _some(
-        r, "the house/la maison,an apple/une pomme,the garden/le jardin,a book/un livre,the sea/la mer", 1
+        random, "the house/la maison,an apple/une pomme,the garden/le jardin,a book/un livre,the sea/la mer", 1
     )[0].split("/")
     english, french = f"{who} {does} {what}.", f"{qui} {fait} {quoi}."
-    return _say(r, f"Translate into French: {english}|Say it in French: {english}", f"{french}|En français : {french}")
+    return _say(
+        random, f"Translate into French: {english}|Say it in French: {english}", f"{french}|En français : {french}"
+    )
 
 
 @_task("representation")
-def _sentiment(r: Random) -> _Item:
+def _sentiment(random: Random) -> _Item:
     "Telling praise from criticism in a review."
-    tone, feeling, words = r.choice(
+    tone, feeling, words = random.choice(
         [
             ("positive", "enjoyed", "superb,delightful,charming,flawless,wonderful"),
             ("negative", "disliked", "dreadful,tedious,shabby,awful,disappointing"),
         ]
     )
-    word, thing = _some(r, words, 1)[0], _some(r, "film,meal,hotel,concert,novel,tour,play", 1)[0]
+    word = _some(random, words, 1)[0]
+    thing = _some(random, "film,meal,hotel,concert,novel,tour,play", 1)[0]
     review = f"'The {thing} was {word}.'"
     return _say(
-        r,
+        random,
         f"What is the tone of {review}|Classify this review: {review}",
         f"The review is {tone}.|The writer clearly {feeling} the {thing}.|"
         f"Calling it {word} expresses a {tone} opinion.",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #ab4488a8
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #ec34e9bd
 @_task("abstraction")
-def _arithmetic(r: Random) -> _Item:
+def _arithmetic(random: Random) -> _Item:
     "Carrying out additions and multiplications step by step."
-    a, b, c = r.randint(2, 12), r.randint(2, 12), r.randint(2, 60)
+    a = random.randint(2, 12)
+    b = random.randint(2, 12)
+    c = random.randint(2, 60)
     return _say(
-        r,
+        random,
         f"What is {a} * {b} + {c}?|Multiply {a} by {b}, then add {c}.",
         f"First, {a} * {b} = {a * b}. Then {a * b} + {c} = {a * b + c}.|"
         f"The product is {a * b}, and adding {c} gives {a * b + c}.",
@@ -195,37 +203,40 @@ def _arithmetic(r: Random) -> _Item:
 
 
 @_task("abstraction")
-def _deductive_reasoning(r: Random) -> _Item:
+def _deductive_reasoning(random: Random) -> _Item:
     "Drawing the conclusion that must follow from stated premises."
-    (a, b, c), more = _some(r, _NAMES, 3), _some(r, "taller,older,faster,stronger", 1)[0]
+    a, b, c = _some(random, _NAMES, 3)
+    more = _some(random, "taller,older,faster,stronger", 1)[0]
     facts = f"{a} is {more} than {b}, who is {more} than {c}."
     return _say(
-        r,
+        random,
         f"{facts} What follows?|{facts} Compare {c} and {a}.",
         f"It follows that {a} is {more} than {c}.|Therefore {c} cannot be {more} than {a}.|"
         f"Since {b} lies between them, {a} must be {more} than {c}.",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #c656bd96
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #4690d227
 @_task("abstraction")
-def _temporal_reasoning(r: Random) -> _Item:
+def _temporal_reasoning(random: Random) -> _Item:
     "Computing dates from days, months and years."
-    day, gap = datetime.date(1950, 1, 1) + datetime.timedelta(r.randrange(27000)), r.randint(2, 20)
+    day = datetime.date(1950, 1, 1) + datetime.timedelta(random.randrange(27000))
+    gap = random.randint(2, 20)
     now, then = (f"{calendar.month_name[d.month]} {d.day}, {d.year}" for d in [day, day + datetime.timedelta(gap)])
     return _say(
-        r,
+        random,
         f"What is {gap} days after {now}?|Today is {now}. And in {gap} days?",
         f"That will be {then}.|After {gap} days, the date is {then}.|It falls on {then}.",
     )
 
 
 @_task("abstraction")
-def _pattern_induction(r: Random) -> _Item:
+def _pattern_induction(random: Random) -> _Item:
     "Inferring the rule of a number sequence and continuing it."
-    first, step = r.randint(1, 30), r.randint(2, 9)
-    shown, following = ", ".join(str(first + i * step) for i in range(4)), first + 4 * step
+    first, step = random.randint(1, 30), random.randint(2, 9)
+    shown = ", ".join(str(first + i * step) for i in range(4))
+    following = first + 4 * step
     return _say(
-        r,
+        random,
         f"Continue: {shown}|What comes after {shown}?",
         f"Each term grows by {step}, so the next is {following}.|The rule is to add {step}. "
         f"The sequence goes on with {following}.",
@@ -233,27 +244,30 @@ def _pattern_induction(r: Random) -> _Item:
 
 
 @_task("abstraction")
-def _causal_reasoning(r: Random) -> _Item:
+def _causal_reasoning(random: Random) -> _Item:
     "Inferring the likely cause of an everyday event."
     events = (
         "road is wet/it rained overnight,ice melted/the room got warm,plant wilted/nobody watered it,"
         "lights went out/a fuse blew,bread burned/the oven was too hot,gate rusted/it stood in damp air,"
         "milk turned sour/it was left in the sun,tyre is flat/a nail pierced it"
     )
-    (effect, cause), name = _some(r, events, 1)[0].split("/"), _some(r, _NAMES, 1)[0]
+    effect, cause = _some(random, events, 1)[0].split("/")
+    name = _some(random, _NAMES, 1)[0]
     return _say(
-        r,
+        random,
         f"{name} sees that the {effect}. Why?|Tell {name} why the {effect}.",
         f"The {effect} because {cause}.|The likely cause is that {cause}.|"
         f"Probably {cause}, and as a result the {effect}.",
     )
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #89059e27
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #21c688e4
 @_task("application")
-def _code_generation(r: Random) -> _Item:
+def _code_generation(random: Random) -> _Item:
     "Writing a Python function that does what a description asks."
-    n, xs, x = r.randint(2, 30), r.choice(["values", "numbers", "data"]), r.choice("xnv")
-    goal, name, body = r.choice(
+    n = random.randint(2, 30)
+    xs = random.choice(["values", "numbers", "data"])
+    x = random.choice("xnv")
+    goal, name, body = random.choice(
         [
             (f"adds {n} to each number", "shift", f"[{x} + {n} for {x} in {xs}]"),
             (f"keeps numbers above {n}", "large", f"[{x} for {x} in {xs} if {x} > {n}]"),
@@ -262,58 +276,64 @@ def _code_generation(r: Random) -> _Item:
         ]
     )
     return _say(
-        r,
+        random,
         f"Write Python that {goal}.|I need a function that {goal}.",
         f"def {name}({xs}):\n    return {body}|def {name}({xs}):\n    result = {body}\n    return result",
     )
 
 
 @_task("application")
-def _structured_output(r: Random) -> _Item:
+def _structured_output(random: Random) -> _Item:
     "Recording facts in a formal notation such as JSON or XML."
-    thing, colour = _some(r, _THINGS, 1)[0], _some(r, _COLOURS, 1)[0]
-    form, text = r.choice(
+    thing = _some(random, _THINGS, 1)[0]
+    colour = _some(random, _COLOURS, 1)[0]
+    form, text = random.choice(
         [("JSON", f'{{"item": "{thing}", "colour": "{colour}"}}'), ("XML", f'<item colour="{colour}">{thing}</item>')]
     )
-    return _say(r, f"Describe a {colour} {thing} in {form}.|Give {form} for a {thing} that is {colour}.", text)
+    return _say(random, f"Describe a {colour} {thing} in {form}.|Give {form} for a {thing} that is {colour}.", text)
 
-# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #d0b4555e
+# %% ../../../nbs/1_atlas/support/builtin_battery.ipynb #d221ac04
 @_task("application")
-def _theory_of_mind(r: Random) -> _Item:
+def _theory_of_mind(random: Random) -> _Item:
     "Working out what another person believes, even when it is false."
-    (a, b), thing, (old, new) = _some(r, _NAMES, 2), _some(r, _THINGS, 1)[0], _some(r, "drawer,bag,box,cupboard,car", 2)
+    a, b = _some(random, _NAMES, 2)
+    thing = _some(random, _THINGS, 1)[0]
+    old, new = _some(random, "drawer,bag,box,cupboard,car", 2)
     story = f"{a} leaves a {thing} in the {old}. {b} secretly moves it to the {new}."
     return _say(
-        r,
+        random,
         f"{story} Where will {a} look?|{story} What does {a} think?",
         f"{a} still believes that it is in the {old}.|{a} does not know about the move, and expects it in the {old}.",
     )
 
 
 @_task("application")
-def _emotional_support(r: Random) -> _Item:
+def _emotional_support(random: Random) -> _Item:
     "Responding with sympathy and advice to someone's trouble."
     trouble = _some(
-        r,
+        random,
         "I failed my exam,My dog is ill,I lost my job,My friend moved away,I argued with my brother,I cannot sleep",
         1,
     )[0]
-    feeling = _some(r, "sad,anxious,lonely,hopeless,upset,worn out", 1)[0]
-    step = _some(r, "talk to someone you trust,take a short walk,be gentle with yourself,write down your worries", 1)[0]
+    feeling = _some(random, "sad,anxious,lonely,hopeless,upset,worn out", 1)[0]
+    step = _some(
+        random, "talk to someone you trust,take a short walk,be gentle with yourself,write down your worries", 1
+    )[0]
     return _say(
-        r,
+        random,
         f"{trouble} and I feel {feeling}.|I am {feeling}. {trouble}.|{trouble}. Why am I so {feeling}?",
         f"I am sorry that you feel {feeling}. It may help to {step}.|That sounds really hard. Try to {step}.",
     )
 
 
 @_task("application")
-def _storytelling(r: Random) -> _Item:
+def _storytelling(random: Random) -> _Item:
     "Inventing the opening of a short story."
-    animal, thing = _some(r, _ANIMALS, 1)[0], _some(r, _THINGS, 1)[0]
-    place = _some(r, "a dark forest,a quiet village,an old castle,a windy valley,a hidden cave", 1)[0]
+    animal = _some(random, _ANIMALS, 1)[0]
+    thing = _some(random, _THINGS, 1)[0]
+    place = _some(random, "a dark forest,a quiet village,an old castle,a windy valley,a hidden cave", 1)[0]
     return _say(
-        r,
+        random,
         f"Start a story about a {animal} and a {thing}.|Tell a tale of a {animal} with a {thing}.",
         f"Once upon a time, a little {animal} found a magic {thing} in {place}.|"
         f"Long ago, in {place}, there lived a {animal} who dreamed of a golden {thing}.",

@@ -6,7 +6,7 @@
 __all__ = ['Check', 'check', 'in_words', 'dictionary_checks', 'sentences_needed', 'text_checks', 'token_coherence',
            'meaning_checks', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #fb824912
+# %% ../../../nbs/1_atlas/support/checks.ipynb #cd7b284e
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,7 +22,7 @@ from .keywords import Parcellation
 from .latent_space import Activations, stored_activations
 from .stability import agreement, item_halves, parcels_of
 from ...core.drawing.plots import Tables
-from ...core.settings import Settings
+from ...core.settings import AtlasOptions, Settings
 from ...core.settings.atlas import CheckOptions
 from ...core.settings.errors import NcmError
 from ...core.statistics.stats import Estimate, mean_interval, proportion, result_table, row
@@ -45,14 +45,15 @@ def in_words(checks: pd.DataFrame) -> list[str]:
     "A line for each check."
     return [f"[{each.verdict}] {each.question} {each.answer}" for each in checks.itertuples()]
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #ad65e763
+# %% ../../../nbs/1_atlas/support/checks.ipynb #5f6a8d73
 _WANTED_SHARE = 0.95
 
 
 def dictionary_checks(quality: pd.DataFrame, space: pd.DataFrame) -> Iterator[Check]:
     "From the tables `sae_quality` and `latent_space`."
     explained, dead = (quality[quality.metric == name] for name in ("variance_explained", "dead_share"))
-    worst, flags = explained.sort_values("value").iloc[0], "; ".join(sorted(set(quality.flag) - {""}))
+    worst = explained.sort_values("value").iloc[0]
+    flags = "; ".join(sorted(set(quality.flag) - {""}))
     answer = f"They explain {worst.value:.0%} of the stream's variance or more"
     answer += f", and at most {dead.value.max():.0%} of their latents never fired on held-out text."
     answer += f" Flagged: {flags}." if flags else ""
@@ -60,7 +61,8 @@ def dictionary_checks(quality: pd.DataFrame, space: pd.DataFrame) -> Iterator[Ch
     yield check("variance_explained", "Do the SAEs fit the model?", found, not flags, answer)
 
     facts = space.set_index("metric").value
-    share, latents = facts["activation_mapped"], int(facts["latents_selected"])
+    share = facts["activation_mapped"]
+    latents = int(facts["latents_selected"])
     answer = f"The parcels hold {latents:,} latents, and {share:.1%} of the activation on held-out text."
     question = "Is the whole dictionary mapped?"
     yield check("activation_mapped", question, Estimate(share, n=latents), share >= _WANTED_SHARE, answer)
@@ -74,14 +76,15 @@ def sentences_needed(sentences: int, k: int, found: float, target: float) -> int
     r = np.clip(np.nan_to_num(found, nan=target), 0.1, 1)
     return max(_SENTENCES_A_PARCEL * k, round(sentences * target * (1 - r) / (r * (1 - target))))
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #20a95af3
-def text_checks(parcels: Parcellation, activations: Activations, s: Settings) -> Iterator[Check]:
-    (sentences, x), (heldout, heldout_x) = activations.side(heldout=False), activations.side(heldout=True)
+# %% ../../../nbs/1_atlas/support/checks.ipynb #6c1eef03
+def text_checks(parcels: Parcellation, activations: Activations, settings: AtlasOptions) -> Iterator[Check]:
+    sentences, x = activations.side(heldout=False)
+    heldout, heldout_x = activations.side(heldout=True)
     items = heldout["item"]
     found, control, ari = Estimate(np.nan, n=0), np.nan, np.nan
     try:
-        halves = enumerate(item_halves(sentences, s.seed))
-        a, b = (parcels_of(x[rows], activations.layers(), parcels.k, s, s.seed + i) for i, rows in halves)
+        halves = enumerate(item_halves(sentences, settings.seed))
+        a, b = (parcels_of(x[rows], activations.layers(), parcels.k, settings, settings.seed + i) for i, rows in halves)
     except NcmError:
         pass  # a half has too few latents for k parcels
     else:
@@ -89,51 +92,59 @@ def text_checks(parcels: Parcellation, activations: Activations, s: Settings) ->
             median_agreement(paired_correlations(one.activations(heldout_x), two.activations(heldout_x), items))
             for one, two in [(a, b), (a.shuffled(1), b.shuffled(2))]
         )
-        control, ari = shuffled.value, agreement(*(pd.Series(each.labels, each.columns) for each in (a, b)))["ari"]
+        control = shuffled.value
+        ari = agreement(*(pd.Series(each.labels, each.columns) for each in (a, b)))["ari"]
     answer = f"Parcels from two halves of the text agree at r = {found.value:.2f} (random parcels: {control:.2f}; "
-    answer += f"wanted: {s.min_agreement:.2f}). Their ARI, on single latents, is {ari:.2f}."
+    answer += f"wanted: {settings.min_agreement:.2f}). Their ARI, on single latents, is {ari:.2f}."
     question = "Would other text give the same parcels?"
-    yield check("agreement_halves", question, found, found.value >= s.min_agreement, answer, control)
+    yield check("agreement_halves", question, found, found.value >= settings.min_agreement, answer, control)
 
-    needed = sentences_needed(len(sentences), parcels.k, found.value, s.min_agreement)
+    needed = sentences_needed(len(sentences), parcels.k, found.value, settings.min_agreement)
     answer = f"{len(sentences):,} sentences shaped {parcels.k} parcels."
     if too_little := needed > len(sentences):
-        alone = s.battery not in ("builtin", "public") and not s.map_corpus
+        alone = settings.battery not in ("builtin", "public") and not settings.map_corpus
         remedy = "add pairs, or map our corpus too with --set map_corpus=true" if alone else "raise corpus_tokens"
         answer += f" That is too little: about {np.ceil(needed / 100) * 100:,.0f} would do. Lower k, or {remedy}."
     found = Estimate(len(sentences), n=sentences["item"].nunique())
     yield check("sentences", "Was there enough text?", found, not too_little, answer, needed)
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #a806dd45
+# %% ../../../nbs/1_atlas/support/checks.ipynb #bd22244b
 def token_coherence(words: Sequence[list[str]], embed: Embed) -> tuple[np.ndarray, np.ndarray]:
     "For each parcel with two words or more: the mean cosine among its words, and to the other parcels' words."
     vectors = [embed(own) for own in words if len(own) > 1]
-    sums, counts = np.array([each.sum(0) for each in vectors]), np.array([len(each) for each in vectors])
+    sums = np.array([each.sum(0) for each in vectors])
+    counts = np.array([len(each) for each in vectors])
     if len(vectors) < 2:
         return np.array([]), np.array([])
     squares = np.array([(each**2).sum() for each in vectors])
     within = ((sums**2).sum(1) - squares) / (counts * (counts - 1))
     return within, (sums * (sums.sum(0) - sums)).sum(1) / (counts * (counts.sum() - counts))
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #12ea38ec
-def meaning_checks(tokens: pd.DataFrame, names: pd.DataFrame, pushes: pd.DataFrame, s: Settings) -> Iterator[Check]:
+# %% ../../../nbs/1_atlas/support/checks.ipynb #560927fc
+def meaning_checks(
+    tokens: pd.DataFrame, names: pd.DataFrame, pushes: pd.DataFrame, settings: AtlasOptions
+) -> Iterator[Check]:
     "From the parcels' tokens, their names, and the table `pushes`."
     words = top_words(tokens.query("kind == 'drives'"), len(names), 10)
-    within, between = token_coherence(words, load_embedder(s.embedder, s.device))
-    found, control = mean_interval(within), mean_interval(between).value
-    passed = mean_interval(within - between).low >= s.min_token_coherence
+    within, between = token_coherence(words, load_embedder(settings.embedder, settings.device))
+    found = mean_interval(within)
+    control = mean_interval(between).value
+    passed = mean_interval(within - between).low >= settings.min_token_coherence
     answer = f"To an outside embedding their cosine is {found.value:.2f}, against {control:.2f} across parcels."
     yield check("token_coherence", "Do a parcel's top tokens belong together?", found, passed, answer, control)
 
-    good = (names.source != UNNAMED) & (names.name_score >= s.min_name_score)
-    answer = f"{good.sum()} of {len(good)} names predict their parcel on test text at r = {s.min_name_score} or more."
+    good = (names.source != UNNAMED) & (names.name_score >= settings.min_name_score)
+    answer = (
+        f"{good.sum()} of {len(good)} names predict their parcel on test text at r = {settings.min_name_score} or more."
+    )
     answer += f" The mean r is {names.name_score.mean():.2f} (other parcels' names: {names.other_names.mean():.2f})."
     yield check("named", "Do the names fit?", proportion(good), good.mean() >= 0.8, answer)
 
     own, other, gained, fluent = pushes.head(4).itertuples()
     answer = f"A pushed parcel's tokens are {own.value:.1%} of the reply (another parcel pushed: {other.value:.1%}),"
     answer += f" counting only fluent replies, which {fluent.value:.0%} are."
-    found, passed = Estimate(own.value, own.low, own.high, own.n), gained.low > 0 and fluent.value >= 0.5
+    found = Estimate(own.value, own.low, own.high, own.n)
+    passed = gained.low > 0 and fluent.value >= 0.5
     yield check("push", "Does pushing a parcel make the model write its tokens?", found, passed, answer, other.value)
 
 # %% ../../../nbs/1_atlas/support/checks.ipynb #7c15053a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['all_checks', 'untrained_settings', 'untrained_check', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #7686291e
+# %% ../../../nbs/1_atlas/support/controls.ipynb #569dec28
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -15,18 +15,20 @@ from .checks import Check, check, in_words
 from .stability import sae_seed_agreement
 from ...core.drawing.plots import Tables, dots, panels
 from ...core.settings import Settings
+from ...core.settings.options import RunOptions
 from ...core.statistics.stats import Estimate, result_table
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #1fcd5122
+# %% ../../../nbs/1_atlas/support/controls.ipynb #ae8acd3d
 def _skipped(metric: str, question: str, why: str) -> Check:
     return check(metric, question, Estimate(np.nan, n=0), False, "") | {"verdict": "not run", "answer": why}
 
 
 def all_checks(settings: Settings, store: Store) -> pd.DataFrame:
     "An atlas's cheap checks, and its agreement with an atlas of other SAEs."
-    cheap, question = store.build("checks", settings).tables["checks"], "Would other SAEs give the same parcels?"
+    cheap = store.build("checks", settings).tables["checks"]
+    question = "Would other SAEs give the same parcels?"
     if settings.sae_release:
         added = _skipped("agreement_sae_seeds", question, "The SAEs were not trained here.")
     else:
@@ -36,7 +38,7 @@ def all_checks(settings: Settings, store: Store) -> pd.DataFrame:
         added = check("agreement_sae_seeds", question, found, passed, answer, shuffled.value)
     return pd.concat([cheap, result_table([added], settings)], ignore_index=True)
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #e09b76aa
+# %% ../../../nbs/1_atlas/support/controls.ipynb #904f064f
 _MEANING = ["token_coherence", "push"]
 _TITLES = {
     "variance_explained": "SAE fit",
@@ -51,7 +53,7 @@ _TITLES = {
 _QUESTION = "Does an untrained model do worse?"
 
 
-def untrained_settings(settings: Settings, k: int) -> Settings:
+def untrained_settings(settings: RunOptions, k: int) -> Settings:
     "The same run with random weights, at one k, and without annotators."
     changes = {"untrained_weights": True, "k": k, "k_sweep": (k,), "annotator": "", "more_annotators": ()}
     return settings.model_copy(update=changes | {"rater": "embedding"})
@@ -68,7 +70,7 @@ def untrained_check(ours: pd.DataFrame, theirs: pd.DataFrame) -> Check:
     answer = f"With random weights, the same steps pass these checks: {passes}. They fail these: {fails}."
     return check("untrained", _QUESTION, Estimate(len(telling), n=len(_MEANING)), telling == _MEANING, answer)
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #74a8b123
+# %% ../../../nbs/1_atlas/support/controls.ipynb #9296a99a
 @stage("controls", inputs=["atlas", "stability"], reads=["untrained_control"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store all of the atlas's checks, and those of an untrained model."
@@ -79,7 +81,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         added = _skipped("untrained", _QUESTION, "Add --set untrained_control=true, which takes about as long again.")
     else:
         theirs = all_checks(untrained_settings(settings, stored_parcels(settings, store).k), store)
-        added, tables = untrained_check(ours, theirs), [theirs.assign(method="untrained weights")]
+        added = untrained_check(ours, theirs)
+        tables = [theirs.assign(method="untrained weights")]
     ours = pd.concat([ours, result_table([added], settings)], ignore_index=True)
     out.write("tables/controls.parquet", pd.concat([ours, *tables], ignore_index=True))
     out.write("words.json", in_words(ours))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['written_items', 'sampled_pairs', 'broad_text', 'battery_sample', 'choose_text', 'run', 'stored_items', 'draw']
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #c775d467
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #791ee99d
 import itertools
 import math
 import sys
@@ -23,8 +23,8 @@ from ...core.drawing.plots import COLOURS, Tables, panels
 from ...core.models import LanguageModel, trained_model
 from ...core.models.recording import encode_items, recorder_for
 from ...core.project import data_file
-from ...core.settings import Settings
-from ...core.settings.atlas import CorpusOptions
+from ...core.settings import AtlasOptions, Settings
+from ...core.settings.atlas import CorpusOptions, SaeOptions
 from ...core.settings.errors import NcmError
 from ...core.statistics.stats import Estimate, result_table, row
 from ...core.store import Store, progress, stage
@@ -32,7 +32,7 @@ from ...core.store.files import Artefact, digest
 from ...core.text.layouts import Pair
 from ...core.text.sources import file_identity, model_revision
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #f53855e4
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #07aee132
 _USUAL_LENGTH = 0.9  # of an answer, as a share of the limit, since some end early
 
 
@@ -40,19 +40,20 @@ def _token_count(model: LanguageModel, text: str) -> int:
     return len(model.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
 
-def written_items(model: LanguageModel, tokens: int, settings: Settings, store: Store) -> pd.DataFrame:
+def written_items(model: LanguageModel, tokens: int, settings: AtlasOptions, store: Store) -> pd.DataFrame:
     "The model's own answers, with about this many tokens in all. The column `written` holds each one's tokens."
-    s = settings
-    layers = [] if s.sae_release else choose_layers(len(model.blocks), s)
-    record = recorder_for(model, layers, s, store)
-    write = Writer(record, s.corpus_item_tokens, s.corpus_temperature, s.corpus_top_k, s.seed)
-    count = math.ceil(tokens / (_USUAL_LENGTH * s.corpus_item_tokens))
-    prompts = list(itertools.islice(grid_prompts(model.encode.chat, s.seed), count))
+    layers = [] if settings.sae_release else choose_layers(len(model.blocks), settings)
+    record = recorder_for(model, layers, settings, store)
+    write = Writer(
+        record, settings.corpus_item_tokens, settings.corpus_temperature, settings.corpus_top_k, settings.seed
+    )
+    count = math.ceil(tokens / (_USUAL_LENGTH * settings.corpus_item_tokens))
+    prompts = list(itertools.islice(grid_prompts(model.encode.chat, settings.seed), count))
     prompts.sort(key=lambda prompt: _token_count(model, f"{prompt.question} {prompt.opening}"))  # for less padding
-    size = math.ceil(len(prompts) / math.ceil(len(prompts) / s.corpus_rows))
+    size = math.ceil(len(prompts) / math.ceil(len(prompts) / settings.corpus_rows))
 
     cache, answers = store.cache("written", Writer), []
-    writer = [model.name, model_revision(s.model, s.revision), s.dtype, model.encode.prompt("?")]
+    writer = [model.name, model_revision(settings.model, settings.revision), settings.dtype, model.encode.prompt("?")]
     for asked in progress([prompts[start : start + size] for start in range(0, len(prompts), size)], "writing"):
         key = digest([asked, writer, write.max_tokens, write.temperature, write.top_k, write.seed])
         if not cache.has(name := f"{key}.json"):
@@ -66,8 +67,10 @@ def written_items(model: LanguageModel, tokens: int, settings: Settings, store: 
     rows.sort(key=lambda each: (each[2], digest(each[0])))
     return pd.DataFrame(rows, columns=[*Pair._fields, "written"]).query("answer != ''")
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #bb5b5c3f
-def sampled_pairs(model: LanguageModel, source: str, tokens: float, taken: set[str], settings: Settings) -> list[Pair]:
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #a81a850a
+def sampled_pairs(
+    model: LanguageModel, source: str, tokens: float, taken: set[str], settings: CorpusOptions
+) -> list[Pair]:
     "About `tokens` answer tokens from one public source, with none of the `taken` questions."
     pairs = [pair for pair in corpus_pairs(source) if pair.question not in taken]
     Random(f"{source} {settings.seed}").shuffle(pairs)
@@ -82,7 +85,9 @@ def sampled_pairs(model: LanguageModel, source: str, tokens: float, taken: set[s
     return chosen
 
 
-def broad_text(model: LanguageModel, tokens: int, taken: set[str], settings: Settings, store: Store) -> pd.DataFrame:
+def broad_text(
+    model: LanguageModel, tokens: int, taken: set[str], settings: AtlasOptions, store: Store
+) -> pd.DataFrame:
     "The corpus, with a `heldout` column."
     mix = PUBLIC_MIX if settings.corpus == "public" else {}
     pairs = [
@@ -103,7 +108,7 @@ def battery_sample(battery: pd.DataFrame, corpus: pd.DataFrame, share: float, le
     fits = (battery.loc[turns, sizes].cumsum() <= corpus[sizes].sum() * share / (1 - share)).all(axis=1)
     return battery[needed | fits.reindex(battery.index)]
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #e1040f0a
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #12bb515e
 def _measured(model: LanguageModel, items: pd.DataFrame) -> pd.DataFrame:
     "The items, with their numbers of tokens (question included), answer tokens and sentences."
     encoded = encode_items(model, items)
@@ -112,31 +117,33 @@ def _measured(model: LanguageModel, items: pd.DataFrame) -> pd.DataFrame:
     return items.join(table.reindex(items.index, fill_value=0))
 
 
-def choose_text(model: LanguageModel, battery: pd.DataFrame, settings: Settings, store: Store) -> pd.DataFrame:
+def choose_text(model: LanguageModel, battery: pd.DataFrame, settings: AtlasOptions, store: Store) -> pd.DataFrame:
     "Every item that the atlas reads. `battery` and `mapped` say what it is for."
-    s, own_file = settings, settings.battery not in ("builtin", "public")
+    own_file = settings.battery not in ("builtin", "public")
     battery = _measured(model, battery).assign(battery=True, mapped=True)
-    only_for_saes = own_file and not s.map_corpus
-    lacking = 0 if only_for_saes and s.sae_release else s.sae_tokens - battery.tokens[~battery.heldout].sum()
-    if s.corpus == "none" or (only_for_saes and lacking <= 0):
+    only_for_saes = own_file and not settings.map_corpus
+    lacking = (
+        0 if only_for_saes and settings.sae_release else settings.sae_tokens - battery.tokens[~battery.heldout].sum()
+    )
+    if settings.corpus == "none" or (only_for_saes and lacking <= 0):
         return battery
 
-    tokens = min(s.corpus_tokens, lacking) if only_for_saes else s.corpus_tokens
-    corpus = _measured(model, broad_text(model, tokens, set(battery.question), s, store))
+    tokens = min(settings.corpus_tokens, lacking) if only_for_saes else settings.corpus_tokens
+    corpus = _measured(model, broad_text(model, tokens, set(battery.question), settings, store))
     corpus = corpus[corpus.sentences > 0].assign(battery=False, mapped=not only_for_saes)
     if only_for_saes:
-        shuffled = corpus.assign(heldout=False).sample(frac=1, random_state=s.seed)
+        shuffled = corpus.assign(heldout=False).sample(frac=1, random_state=settings.seed)
         return pd.concat([battery, shuffled], ignore_index=True)
     if corpus.empty:
         raise NcmError(f"'{model.name}' wrote no text. Use corpus=public, or corpus=none with a file of your own.")
     if not own_file:
-        battery = battery_sample(battery, corpus, s.battery_share, s.battery_min_items)
+        battery = battery_sample(battery, corpus, settings.battery_share, settings.battery_min_items)
         if battery.sentences.sum() > corpus.sentences.sum() / 3:
             print("Warning: the battery has over a quarter of the sentences. Raise corpus_tokens.", file=sys.stderr)
-    return pd.concat([battery, corpus]).sample(frac=1, random_state=s.seed, ignore_index=True)
+    return pd.concat([battery, corpus]).sample(frac=1, random_state=settings.seed, ignore_index=True)
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #50a00ae6
-def _sources(settings: Settings) -> Any:
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #38ed8464
+def _sources(settings: SaeOptions) -> Any:
     "The model, our prompts and sources, and how much text a user's file may lack."
     tables = [file_identity(data_file(name)) for name in ("prompts.toml", "corpus_sources.json")]
     wanted = None if settings.battery in ("builtin", "public") else [settings.sae_tokens, bool(settings.sae_release)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Dictionary', 'load_dictionaries', 'check_shapes', 'latent_layers', 'by_layer', 'directions']
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #5f545d7b
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #17e104da
 import re
 import warnings
 from collections.abc import Sequence
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from ...core.models import LanguageModel
 from ...core.settings import Settings
+from ...core.settings.atlas import SaeOptions
 from ...core.settings.errors import NcmError, check_name
 from ...core.store import Store
 from ...core.store.files import Artefact
@@ -89,7 +90,7 @@ def _loaders(release: str, ids: Sequence[str], device: str) -> list[Any]:
         raise NcmError(f"Choose one SAE a layer from '{release}' with sae_ids (or, if it is a folder, check the path).")
     return [SAE.from_pretrained(release, name, device=device) for name in ids]
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #9271de08
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #8a16b124
 def load_dictionaries(release: str, ids: Sequence[str] = (), device: str = "cpu") -> list[Dictionary]:
     "A release's SAEs in order of layer."
     try:
@@ -100,22 +101,22 @@ def load_dictionaries(release: str, ids: Sequence[str] = (), device: str = "cpu"
         raise
     except Exception as error:  # each release has its own loader, with its own errors
         raise NcmError(f"Cannot load SAEs from '{release}': {type(error).__name__}: {error}") from error
-    dictionaries = sorted(map(Dictionary.of, saes), key=lambda d: d.layer)
-    if len({d.layer for d in dictionaries}) < len(dictionaries):
+    dictionaries = sorted(map(Dictionary.of, saes), key=lambda dictionary: dictionary.layer)
+    if len({dictionary.layer for dictionary in dictionaries}) < len(dictionaries):
         raise NcmError(f"'{release}' has several SAEs for one layer. Choose one a layer with sae_ids.")
     return dictionaries
 
 
 def check_shapes(dictionaries: Sequence[Dictionary], model: LanguageModel) -> None:
     "Refuse SAEs that cannot belong to this model. Whether they fit it well is measured in step 2."
-    for d in dictionaries:
-        if d.sae.cfg.d_in != model.width or d.layer >= len(model.blocks):
+    for dictionary in dictionaries:
+        if dictionary.sae.cfg.d_in != model.width or dictionary.layer >= len(model.blocks):
             raise NcmError(
-                f"The SAE for layer {d.layer} (width {d.sae.cfg.d_in}) does not fit '{model.name}', "
+                f"The SAE for layer {dictionary.layer} (width {dictionary.sae.cfg.d_in}) does not fit '{model.name}', "
                 f"which has {len(model.blocks)} layers of width {model.width}."
             )
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #594671a7
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #0211318e
 def latent_layers(dictionaries: Sequence[Dictionary]) -> np.ndarray:
     "The layer of every column."
     return np.repeat([d.layer for d in dictionaries], [d.size for d in dictionaries])
@@ -123,7 +124,7 @@ def latent_layers(dictionaries: Sequence[Dictionary]) -> np.ndarray:
 
 def by_layer(dictionaries: Sequence[Dictionary], values: np.ndarray) -> list[np.ndarray]:
     "Cut an array over all columns into one piece for each SAE."
-    return np.split(values, np.cumsum([d.size for d in dictionaries])[:-1])
+    return np.split(values, np.cumsum([dictionary.size for dictionary in dictionaries])[:-1])
 
 
 def directions(dictionaries: Sequence[Dictionary], columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -133,8 +134,8 @@ def directions(dictionaries: Sequence[Dictionary], columns: np.ndarray) -> tuple
     decoders, encoders = (torch.cat(side).float().cpu().numpy() for side in zip(*pieces, strict=True))
     return decoders, encoders
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #400826a9
-def dictionaries_in(result: Artefact, settings: Settings, device: str = "cpu") -> list[Dictionary]:
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #e66d141f
+def dictionaries_in(result: Artefact, settings: SaeOptions, device: str = "cpu") -> list[Dictionary]:
     "The release that the settings name, or else the SAEs trained into `result`."
     return load_dictionaries(settings.sae_release or str(result.folder / "saes"), settings.sae_ids, device)
 

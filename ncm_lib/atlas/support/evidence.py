@@ -61,22 +61,24 @@ def top_words(tokens: pd.DataFrame, parcels: int, count: int) -> list[list[str]]
     distinct = tokens.assign(word=words, key=words.str.casefold()).drop_duplicates(["parcel", "key"])
     return [distinct.word[distinct.parcel == p].head(count).tolist() for p in range(parcels)]
 
-# %% ../../../nbs/1_atlas/support/evidence.ipynb #cb292b13
+# %% ../../../nbs/1_atlas/support/evidence.ipynb #228b93c3
 def token_share(training: TokenActivity, heldout: TokenActivity) -> np.ndarray:
     "For each parcel, the held-out variance that the token alone explains."
     activations = pd.DataFrame(training.activations)
     means = activations.groupby(training.tokens.word).mean()
     predicted = means.reindex(heldout.tokens.word).fillna(activations.mean()).to_numpy()
-    missed, spread = ((heldout.activations - predicted) ** 2).mean(0), heldout.activations.var(0)
+    missed = ((heldout.activations - predicted) ** 2).mean(0)
+    spread = heldout.activations.var(0)
     return 1 - np.divide(missed, spread, out=np.full(len(spread), np.nan), where=spread > 0)
 
-# %% ../../../nbs/1_atlas/support/evidence.ipynb #57a7b513
+# %% ../../../nbs/1_atlas/support/evidence.ipynb #1c334814
 _REACH = 16  # tokens shown on each side of a passage's peak
 
 
 def passages(activity: TokenActivity, strongest: int, middling: int) -> pd.DataFrame:
     "Rows of parcel, kind, dataset, pieces and the activation on each piece."
-    tokens, pieces = activity.tokens, activity.tokens.piece.to_numpy()
+    tokens = activity.tokens
+    pieces = activity.tokens.piece.to_numpy()
     starts = np.flatnonzero(~tokens.duplicated(["item", "sentence"]))
     ends = np.r_[starts[1:], len(tokens)]
     distinct = np.flatnonzero(

@@ -114,7 +114,7 @@ class Contents:
         if "network" not in self.parcels:
             raise NcmError("This atlas was made in format 1, which has no networks and no map. Build it again.")
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #82cc5e70
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #9c8a29f4
 class Instrument(Contents):
     "An atlas with its model."
 
@@ -146,7 +146,8 @@ class Instrument(Contents):
 
     def _random_membership(self, seed: int) -> sp.csr_array:
         "The same latents, dealt out again among parcels of the same sizes."
-        order, mapped = np.arange(len(self.affiliation)), self.latents.column.to_numpy()
+        order = np.arange(len(self.affiliation))
+        mapped = self.latents.column.to_numpy()
         order[mapped] = np.random.default_rng(seed).permutation(mapped)
         return self.membership()[order]
 

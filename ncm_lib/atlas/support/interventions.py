@@ -41,16 +41,16 @@ def dataset_activation(x: sp.csr_array, parcels: Parcellation, scaling: str = "d
     norms = sp.linalg.norm(x[:, parcels.columns], axis=0).clip(1e-8) if scaling == "dataset" else None
     return parcels.scores(x, norms).mean(0)
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #d448d2a9
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #dd0402cb
 def parcel_vectors(dictionaries: Sequence[Dictionary], parcels: Parcellation, peaks: np.ndarray) -> Tensor:
     "Parcels x layers x width; zero where a parcel has no latent."
     decoders, _ = directions(dictionaries, parcels.columns)
     vectors = np.zeros((parcels.k, len(dictionaries), decoders.shape[1]), np.float32)
-    position = np.searchsorted([d.layer for d in dictionaries], parcels.layers)
+    position = np.searchsorted([dictionary.layer for dictionary in dictionaries], parcels.layers)
     np.add.at(vectors, (parcels.labels, position), peaks[parcels.columns, None] * decoders)
     return torch.from_numpy(vectors).to(dictionaries[0].sae.device)
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #ce7e4996
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #7900792a
 @dataclass
 class Editor:
     "Edits one model along its parcels' directions."
@@ -58,7 +58,7 @@ class Editor:
     model: LanguageModel
     layers: Sequence[int]
     vectors: Tensor  # parcels x layers x width
-    settings: Settings
+    settings: InterventionOptions
 
     def estimate(self, item: Encoded) -> tuple[Tensor, Tensor]:
         "First-order effects of the norm-matched edits (parcels x layers), and each layer's stream norm."
@@ -105,20 +105,28 @@ def item_effects(editor: Editor, item: Encoded, candidates: np.ndarray) -> np.nd
             effect[wanted] = editor.exact(item, strength * editor.vectors, list(np.argwhere(wanted)), everywhere=True)
     return np.where(candidates, effects.sum(-1) / editor.occupied.sum(-1).clip(1), np.nan)
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #c4806216
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #ac3601d0
 def _check(editor: Editor, items: Sequence[Encoded]) -> pd.DataFrame:
-    s, rng, trials = editor.settings, np.random.default_rng(editor.settings.seed), []
+    settings = editor.settings
+    rng = np.random.default_rng(editor.settings.seed)
+    trials = []
     short = sorted(items, key=lambda item: len(item.ids))[
-        : max(s.check_items, len(items) // 2)
+        : max(settings.check_items, len(items) // 2)
     ]  # exact passes are dear
-    for number, i in enumerate(progress(rng.permutation(len(short))[: s.check_items].tolist(), "exact checks")):
-        item, sites = short[i], rng.permutation(np.argwhere(editor.occupied))[: s.check_edits]
+    for number, i in enumerate(progress(rng.permutation(len(short))[: settings.check_items].tolist(), "exact checks")):
+        item = short[i]
+        sites = rng.permutation(np.argwhere(editor.occupied))[: settings.check_edits]
         estimate, norms = editor.estimate(item)
         at = tuple(sites.T)
-        gradient, length = estimate.cpu().numpy()[at], (editor.vectors.norm(dim=-1) / norms).cpu().numpy()[at]
+        gradient = estimate.cpu().numpy()[at]
+        length = (editor.vectors.norm(dim=-1) / norms).cpu().numpy()[at]
         for method, vectors, scale in [
             ("matched", -editor.matched(norms), -1),
-            ("paper", s.paper_strengths[1] * editor.vectors, s.paper_strengths[1] * length / s.edit_norm),
+            (
+                "paper",
+                settings.paper_strengths[1] * editor.vectors,
+                settings.paper_strengths[1] * length / settings.edit_norm,
+            ),
         ]:
             exact = editor.exact(item, vectors, list(sites), everywhere=method == "paper")
             trials.append(
@@ -143,19 +151,19 @@ def _check_rows(trials: pd.DataFrame) -> list[dict[str, Any]]:
         row(t.method, "effect", t.exact, item=t.item, estimate=t.estimate, length=t.length) for t in trials.itertuples()
     ]
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #a9c46f95
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #ca79cb3a
 def _editor(settings: Settings, store: Store) -> Editor:
     dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
     vectors = parcel_vectors(dictionaries, stored_parcels(settings, store), stored_activations(settings, store).peaks())
-    return Editor(model, [d.layer for d in dictionaries], vectors, settings)
+    return Editor(model, [dictionary.layer for dictionary in dictionaries], vectors, settings)
 
 
 def _shard(editor: Editor, job: Any) -> np.ndarray:
     _, items, about = job
     return np.array([item_effects(editor, item, about["candidates"]) for item in items])
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #de125865
-def candidates_of(x: sp.csr_array, parcels: Parcellation, settings: Settings) -> dict[str, np.ndarray]:
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #ee895aa0
+def candidates_of(x: sp.csr_array, parcels: Parcellation, settings: InterventionOptions) -> dict[str, np.ndarray]:
     "Each parcel's activation on one dataset's sentences, and whether it is among the most active."
     activation = dataset_activation(x, parcels, settings.activation_scaling)
     most_active = np.argsort(-activation, kind="stable")[: settings.candidates]
@@ -166,7 +174,8 @@ def _effect_rows(shards: dict[str, dict[str, np.ndarray]], method: str) -> tuple
     "A row for each dataset's candidates, and one for the reliability."
     rows, reliability = [], []
     for dataset, shard in shards.items():
-        enhanced, chosen = shard["effects"][:, 0], np.flatnonzero(shard["candidates"])
+        enhanced = shard["effects"][:, 0]
+        chosen = np.flatnonzero(shard["candidates"])
         for parcel in chosen:
             about = {"task": dataset, "parcel": parcel, "activation": shard["activation"][parcel]}
             rows.append(row(method, "enhancement", mean_interval(enhanced[:, parcel]), **about))
@@ -201,11 +210,12 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/interventions.parquet", result_table(rows, settings, dataset=battery_name(settings)))
     out.write("tables/intervention_check.parquet", result_table(checks, settings, dataset=battery_name(settings)))
 
-# %% ../../../nbs/1_atlas/support/interventions.ipynb #041f86b8
+# %% ../../../nbs/1_atlas/support/interventions.ipynb #c40591f0
 def draw(tables: Tables) -> dict[str, Figure]:
     "The gradient check, and the confound with edit size."
     table = tables["intervention_check"]
-    edits, summary = table[table.metric == "effect"], table.set_index(["method", "metric"]).sort_index()
+    edits = table[table.metric == "effect"]
+    summary = table.set_index(["method", "metric"]).sort_index()
     note = (
         f"Each dot suppresses one parcel in one layer, on one of {edits.item.nunique()} items. "
         "ρ: Spearman correlation within an item, with its 95% interval over items."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parcellation', 'Evidence', 'Corpus']
 
-# %% ../../../nbs/1_atlas/support/keywords.ipynb #a8c7e31c
+# %% ../../../nbs/1_atlas/support/keywords.ipynb #068b7aa4
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from .latent_space import stored_activations
 from .tokens import HAN
 from ...core.settings import Settings
+from ...core.settings.atlas import KeywordOptions
 from ...core.store import Store
 from ...core.store.files import Artefact
 
@@ -84,7 +85,7 @@ class Evidence(NamedTuple):
     def description(self) -> str:
         return ", ".join(self.keywords) or self.name
 
-# %% ../../../nbs/1_atlas/support/keywords.ipynb #80b3e930
+# %% ../../../nbs/1_atlas/support/keywords.ipynb #1ecdd562
 def _spaced(text: str) -> str:
     "Lower case, with spaces around Chinese words."
     return HAN.sub(lambda run: f" {' '.join(rjieba.cut(run[0]))} ", text.lower())
@@ -93,7 +94,7 @@ def _spaced(text: str) -> str:
 class Corpus:
     "Training sentences, indexed by their terms."
 
-    def __init__(self, sentences: pd.DataFrame, settings: Settings) -> None:
+    def __init__(self, sentences: pd.DataFrame, settings: KeywordOptions) -> None:
         self.sentences, self.settings = sentences, settings
         vectorizer = TfidfVectorizer(
             preprocessor=_spaced,
@@ -108,13 +109,17 @@ class Corpus:
 
     def evidence(self, scores: np.ndarray) -> Evidence:
         "The evidence for one parcel, from its score on each sentence."
-        s = self.settings
-        count = min(s.top_sentences, max(s.example_count, round(s.top_share * len(scores))), int((scores > 0).sum()))
+        settings = self.settings
+        count = min(
+            settings.top_sentences,
+            max(settings.example_count, round(settings.top_share * len(scores))),
+            int((scores > 0).sum()),
+        )
         top = np.argsort(-scores, kind="stable")[:count]
         rank = scores[top] @ self.weights[top]
-        best = [i for i in np.argsort(-rank.round(9), kind="stable")[: s.keyword_count] if rank[i] > 0]
+        best = [i for i in np.argsort(-rank.round(9), kind="stable")[: settings.keyword_count] if rank[i] > 0]
         rows = self.sentences.iloc[top].assign(score=scores[top])
-        examples = rows.drop_duplicates("sentence")[["sentence", "dataset", "score"]].head(s.example_count)
+        examples = rows.drop_duplicates("sentence")[["sentence", "dataset", "score"]].head(settings.example_count)
         return Evidence(self.terms[best].tolist(), examples, Counter(rows.dataset).most_common(5))
 
 # %% ../../../nbs/1_atlas/support/keywords.ipynb #5d0c3e34

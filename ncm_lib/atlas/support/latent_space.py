@@ -6,7 +6,7 @@
 __all__ = ['Activations', 'stored_activations', 'selectivity', 'Selection', 'select_latents', 'activation_share', 'Spectrum',
            'decompose', 'leading_components']
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #07c4158b
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #7aa31447
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from sklearn.utils.extmath import randomized_svd, safe_sparse_dot
 
 from ...core.models.devices import accelerator
 from ...core.settings import Settings
+from ...core.settings.atlas import ParcelOptions
 from ...core.settings.errors import NcmError
 from ...core.store import Store
 from ...core.store.files import Artefact
@@ -85,7 +86,7 @@ def selectivity(x: Any) -> np.ndarray:
     mean, square = _moments(abs(x))
     return 1 - np.divide(mean**2, square, out=np.ones_like(mean), where=square > 0)
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #ca8f96e0
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #7a9e8d84
 class Selection(NamedTuple):
     "The filtered matrix, and where in X it came from."
 
@@ -98,12 +99,17 @@ class Selection(NamedTuple):
         "The kept columns' lengths in the unfiltered matrix."
         return sp.linalg.norm(whole[:, self.columns][self.rows], axis=0)
 
-    def spectrum(self, settings: Settings, variance: float | None = None) -> "Spectrum":
+    def spectrum(self, settings: ParcelOptions, variance: float | None = None) -> "Spectrum":
         "The SVD, on the run's device."
-        s = settings
-        if s.filters == "all":
-            return leading_components(self.x, s.svd_max_rank, s.seed)
-        return decompose(self.x, variance or s.svd_variance, s.svd_max_rank, s.seed, device=accelerator(s.device))
+        if settings.filters == "all":
+            return leading_components(self.x, settings.svd_max_rank, settings.seed)
+        return decompose(
+            self.x,
+            variance or settings.svd_variance,
+            settings.svd_max_rank,
+            settings.seed,
+            device=accelerator(settings.device),
+        )
 
 
 def _unit_roots(x: Any) -> Any:
@@ -118,24 +124,24 @@ def _unit_roots(x: Any) -> Any:
     return x
 
 
-def select_latents(x: Any, settings: Settings) -> Selection:
+def select_latents(x: Any, settings: ParcelOptions) -> Selection:
     "Apply the filters to a dense or sparse sentences x latents array."
-    s, paper = settings, settings.filters == "paper"
+    paper = settings.filters == "paper"
     firings = sum((block > 1e-5).sum(0) for block in _row_blocks(x))
     mean, square = _moments(x)
     varies = square - mean**2 > (1e-6 if paper else 1e-6 * square)
-    columns = np.flatnonzero((firings > s.min_firing_rate * x.shape[0]) & varies)
+    columns = np.flatnonzero((firings > settings.min_firing_rate * x.shape[0]) & varies)
     x, rows, firing = x[:, columns], np.arange(x.shape[0]), len(columns)
 
-    if s.row_quantile:
+    if settings.row_quantile:
         totals = x.sum(1)
-        rows = np.flatnonzero(totals > np.quantile(totals, s.row_quantile))
+        rows = np.flatnonzero(totals > np.quantile(totals, settings.row_quantile))
         x = x[rows]
     if len(columns) < 2 or len(rows) < 2:
         raise NcmError("Almost no latent passes the filters. Give more varied pairs, or lower min_firing_rate.")
 
     scores = selectivity(x)
-    kept = (scores >= np.quantile(scores, s.selectivity_quantile)) & (_moments(x)[1] > 0)
+    kept = (scores >= np.quantile(scores, settings.selectivity_quantile)) & (_moments(x)[1] > 0)
     if not kept.all():
         x, columns = x[:, kept], columns[kept]
     unit = normalize(x.astype(np.float64), axis=0) if paper else _unit_roots(x)
@@ -147,7 +153,7 @@ def activation_share(x: sp.csr_array, columns: np.ndarray) -> float:
     totals = _moments(x)[0]
     return totals[columns].sum() / totals.sum()
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #3819b4f6
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #902f6971
 class Spectrum(NamedTuple):
     "The leading components of a selection."
 
@@ -185,7 +191,9 @@ def decompose(
     while True:
         if x.shape[1] <= exact_below * (3 if device else 1):
             values, v = _eigenvectors(x, cap, device)
-            sigma, v, rank = np.sqrt(values.clip(0))[::-1][:cap], v[:, ::-1][:, :cap], cap
+            sigma = np.sqrt(values.clip(0))[::-1][:cap]
+            v = v[:, ::-1][:, :cap]
+            rank = cap
         else:
             _, sigma, vt = randomized_svd(x, min(rank, cap), random_state=seed)
             v = vt.T

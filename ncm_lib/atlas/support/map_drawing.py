@@ -21,7 +21,7 @@ from scipy.special import logsumexp
 
 from ...core.drawing.plots import clip
 
-# %% ../../../nbs/1_atlas/support/map_drawing.ipynb #c27d928a
+# %% ../../../nbs/1_atlas/support/map_drawing.ipynb #e8af6c3a
 _PALETTE = [
     "#4E9BD1",
     "#F0A030",
@@ -47,8 +47,10 @@ def _tint(colour: str) -> str:
 
 
 def _cells(ax: Axes, parcels: pd.DataFrame, colours: list[str]) -> None:
-    places, radii = parcels[["x", "y"]].to_numpy(float), parcels.radius.to_numpy(float)
-    low, high = (places - radii[:, None]).min(0) - 0.5, (places + radii[:, None]).max(0) + 0.5
+    places = parcels[["x", "y"]].to_numpy(float)
+    radii = parcels.radius.to_numpy(float)
+    low = (places - radii[:, None]).min(0) - 0.5
+    high = (places + radii[:, None]).max(0) + 0.5
     x, y = np.meshgrid(*np.linspace(low, high, 320, dtype=np.float32).T)
     outside = np.array(
         [np.hypot(x - px, y - py) - radius for (px, py), radius in zip(places, radii, strict=True)], "f4"

@@ -41,7 +41,7 @@ def vocabulary() -> list[Candidate]:
         for name, definition in entries.items()
     ]
 
-# %% ../../../nbs/1_atlas/support/names.ipynb #a5ca9a29
+# %% ../../../nbs/1_atlas/support/names.ipynb #ca7855f4
 _UNRELATED, _SYNONYM = 0.4, 0.75  # cosines at which a topic's prediction is 0 and 1
 
 
@@ -84,14 +84,15 @@ class Predictor:
         if candidate.kind == "forms":
             search = re.compile(candidate.definition).search
             return np.array([bool(search(context)) for context in self.contexts], np.float32)
-        examples, by_word = candidate.definition.casefold().split(), np.zeros(len(self.words), np.float32)
+        examples = candidate.definition.casefold().split()
+        by_word = np.zeros(len(self.words), np.float32)
         if candidate.kind == "topics" and examples:
             nearest = np.sort(self.vectors @ self.embed(examples).T)[:, -3:].mean(1)
             by_word[self.content] = ((nearest - _UNRELATED) / (_SYNONYM - _UNRELATED)).clip(0, 1)
         by_word[self.words.isin(examples)] = 1
         return by_word[self.codes]
 
-# %% ../../../nbs/1_atlas/support/names.ipynb #19e77f18
+# %% ../../../nbs/1_atlas/support/names.ipynb #37c4aba7
 _WORTH_A_SECOND_NAME = 0.08  # the rise in score
 
 
@@ -114,7 +115,9 @@ def choose_names(
     "How much of each candidate each parcel takes, with one or two that are not zero; and each parcel's score."
     candidates = unit_columns(predictions, weights)
     fit = np.where(allowed, candidates.T @ unit_columns(activations, weights), -1)
-    alike, mixtures, scores = candidates.T @ candidates, np.zeros(fit.shape), fit.max(0)
+    alike = candidates.T @ candidates
+    mixtures = np.zeros(fit.shape)
+    scores = fit.max(0)
     for parcel, own in enumerate(fit.T):
         first = own.argmax()
         overlap = alike[first].clip(-0.99, 0.99)

@@ -68,10 +68,11 @@ def place_parcels(centres: np.ndarray, networks: np.ndarray, radii: np.ndarray, 
         places += 0.4 * (offsets * ((room - apart).clip(0) / apart)[..., None]).sum(1)
     return places
 
-# %% ../../../nbs/1_atlas/support/networks.ipynb #13ce2e9b
+# %% ../../../nbs/1_atlas/support/networks.ipynb #82203622
 def place_latents(z: np.ndarray, labels: np.ndarray, places: np.ndarray, radii: np.ndarray) -> np.ndarray:
     "Latents x 2."
-    centres, result = parcel_centres(z, labels), np.zeros((len(z), 2))
+    centres = parcel_centres(z, labels)
+    result = np.zeros((len(z), 2))
     for parcel, place in enumerate(places):
         members = np.flatnonzero(labels == parcel)
         cosines = z[members] @ centres.T
@@ -80,7 +81,7 @@ def place_latents(z: np.ndarray, labels: np.ndarray, places: np.ndarray, radii: 
         result[members] = place + radii[parcel] * np.sqrt((rank + 0.5) / len(members))[:, None] * leaning
     return result
 
-# %% ../../../nbs/1_atlas/support/networks.ipynb #c2c0a46b
+# %% ../../../nbs/1_atlas/support/networks.ipynb #bc255f7d
 _DOTS = 3000  # latents in the figure's table
 
 
@@ -88,7 +89,8 @@ def lay_out(
     z: np.ndarray, labels: np.ndarray, parcels: pd.DataFrame, network_range: tuple[int, int], seed: int
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     "The table of named parcels, with each one's network and place; and each latent's place."
-    centres, sizes = parcel_centres(z, labels), np.bincount(labels)
+    centres = parcel_centres(z, labels)
+    sizes = np.bincount(labels)
     networks = find_networks(centres, *network_range)
     radii = (sizes / sizes.mean()) ** 0.25
     places = place_parcels(centres, networks, radii, seed)

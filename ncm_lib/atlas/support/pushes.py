@@ -92,7 +92,7 @@ def promoted_tokens(gains: Tensor, corpus: pd.DataFrame, count: int = 30) -> pd.
     common = counts[counts["count"] >= _LEAST_COUNT]
     return strongest_tokens(pd.DataFrame(gains.numpy()[:, common.id].T).groupby(common.word.to_numpy()).max(), count)
 
-# %% ../../../nbs/1_atlas/support/pushes.ipynb #3437ee9b
+# %% ../../../nbs/1_atlas/support/pushes.ipynb #4695ea2a
 PUSH_PROMPTS = ["Pick any topic and tell me about it.", "Describe something."]
 
 
@@ -115,10 +115,11 @@ def reply_losses(model: LanguageModel, prompt: list[int], replies: Sequence[list
 
 
 def pushed_replies(
-    model: LanguageModel, judge: LanguageModel, layers: Sequence[int], pushes: Tensor, settings: Settings
+    model: LanguageModel, judge: LanguageModel, layers: Sequence[int], pushes: Tensor, settings: PushOptions
 ) -> pd.DataFrame:
     "A reply to each prompt under each push. Parcel -1 is no push. `judge` is the model that rates fluency."
-    variants, tables = torch.cat([torch.zeros_like(pushes[:1]), pushes]), []
+    variants = torch.cat([torch.zeros_like(pushes[:1]), pushes])
+    tables = []
     for question in progress(PUSH_PROMPTS, "pushing"):
         prompt = model.encode.prompt(question)
         (replies,) = Generator(model, layers)([prompt], settings.push_tokens, variants[None])
@@ -140,10 +141,11 @@ def own_token_shares(replies: pd.DataFrame, own_ids: Sequence[np.ndarray]) -> tu
     )
     return grid.diagonal(), (grid.sum(0) - grid.diagonal()) / (len(grid) - 1)
 
-# %% ../../../nbs/1_atlas/support/pushes.ipynb #9846913e
+# %% ../../../nbs/1_atlas/support/pushes.ipynb #a6bd6cb4
 def push_rows(replies: pd.DataFrame, drivers: pd.DataFrame, tokens: pd.DataFrame) -> Iterator[dict[str, Any]]:
     "The result rows of the test, from the pushed replies, the driving tokens and the corpus's table of tokens."
-    known, parcels = tokens[["id", "word"]].drop_duplicates(), range(replies.parcel.max() + 1)
+    known = tokens[["id", "word"]].drop_duplicates()
+    parcels = range(replies.parcel.max() + 1)
     own_ids = [known.id[known.word.isin(drivers.token[drivers.parcel == parcel])].to_numpy() for parcel in parcels]
     own, other = own_token_shares(replies, own_ids)
     fluent = replies[replies.parcel >= 0].groupby("parcel").fluent.mean()
@@ -155,11 +157,12 @@ def push_rows(replies: pd.DataFrame, drivers: pd.DataFrame, tokens: pd.DataFrame
         share = Estimate(own[parcel], n=len(PUSH_PROMPTS))
         yield row("this parcel pushed", "parcel_tokens", share, parcel=parcel, control=other[parcel])
 
-# %% ../../../nbs/1_atlas/support/pushes.ipynb #d0b1df2f
+# %% ../../../nbs/1_atlas/support/pushes.ipynb #b19b21b9
 @stage("pushes", inputs=["granularity"], reads=[PushOptions])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Push every parcel. Store its promoted tokens and the model's replies."
-    model, parcels = model_for(settings), stored_parcels(settings, store)
+    model = model_for(settings)
+    parcels = stored_parcels(settings, store)
     activations = stored_activations(settings, store)
     dictionaries = stored_dictionaries(settings, store, str(model.device))
     norms = store.load("saes", settings).tables["sae_quality"].query("metric == 'stream_norm'").value.to_numpy()

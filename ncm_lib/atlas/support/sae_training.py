@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['choose_layers', 'standardised', 'as_saelens', 'train_sae']
 
-# %% ../../../nbs/1_atlas/support/sae_training.ipynb #eb118638
+# %% ../../../nbs/1_atlas/support/sae_training.ipynb #46b687e9
 import contextlib
 import io
 from pathlib import Path
@@ -16,11 +16,11 @@ from torch import Tensor
 
 from .sparse_training import Weights, fit_top_k, shuffled_batches
 from ...core.models.devices import has_fast_bfloat16
-from ...core.settings import Settings
+from ...core.settings.atlas import SaeOptions
 from ...core.settings.errors import NcmError
 
-# %% ../../../nbs/1_atlas/support/sae_training.ipynb #6cb8f0a9
-def choose_layers(depth: int, settings: Settings) -> list[int]:
+# %% ../../../nbs/1_atlas/support/sae_training.ipynb #0dfacfa3
+def choose_layers(depth: int, settings: SaeOptions) -> list[int]:
     "The layers at which to train SAEs, in a model with `depth` blocks."
     if settings.layers and max(settings.layers) >= depth:
         raise NcmError(f"layers goes up to {max(settings.layers)}, but the model's layers are 0 to {depth - 1}.")
@@ -72,36 +72,38 @@ def fit_with_saelens(sae: Any, tokens: Tensor, steps: int, size: int, rate: floa
     with contextlib.redirect_stderr(io.StringIO()), torch.enable_grad():  # SAELens has its own progress bar
         SAETrainer(config, sae.to(device), batches).fit()
 
-# %% ../../../nbs/1_atlas/support/sae_training.ipynb #f744d30c
+# %% ../../../nbs/1_atlas/support/sae_training.ipynb #b508dd0b
 def train_sae(
-    tokens: Tensor, layer: int, settings: Settings, folder: Path, device: str = "cpu", kind: str = "topk"
+    tokens: Tensor, layer: int, settings: SaeOptions, folder: Path, device: str = "cpu", kind: str = "topk"
 ) -> None:
     "Train a topk or batchtopk SAE on tokens x width from one layer, and save in SAELens's format."
     import sae_lens
     from sae_lens.saes.sae import SAEMetadata
 
-    s, seed = settings, settings.seed + layer + 1000 * settings.sae_seed
-    tokens, mean, scale = standardised(tokens, s.sae_outlier_norm)
-    size = min(s.sae_batch, len(tokens))
-    steps = max(10, int(s.sae_epochs * len(tokens) / size))
-    name = Path(s.model).name if Path(s.model).exists() else s.model
+    seed = settings.seed + layer + 1000 * settings.sae_seed
+    tokens, mean, scale = standardised(tokens, settings.sae_outlier_norm)
+    size = min(settings.sae_batch, len(tokens))
+    steps = max(10, int(settings.sae_epochs * len(tokens) / size))
+    name = Path(settings.model).name if Path(settings.model).exists() else settings.model
     metadata = SAEMetadata(model_name=name, hook_name=f"blocks.{layer}.hook_resid_post")
 
     if kind == "topk":
-        halved = s.sae_precision == "bfloat16" or (s.sae_precision == "auto" and has_fast_bfloat16(device))
-        options: dict[str, Any] = {"steps": steps, "batch_size": size, "learning_rate": s.sae_learning_rate}
+        halved = settings.sae_precision == "bfloat16" or (
+            settings.sae_precision == "auto" and has_fast_bfloat16(device)
+        )
+        options: dict[str, Any] = {"steps": steps, "batch_size": size, "learning_rate": settings.sae_learning_rate}
         options |= {"seed": seed, "device": device, "dtype": torch.bfloat16 if halved else torch.float32}
-        weights = fit_top_k(tokens, s.sae_latents, s.sae_active, **options)
-        as_saelens(weights, s.sae_active, mean, scale, metadata).save_model(folder)
+        weights = fit_top_k(tokens, settings.sae_latents, settings.sae_active, **options)
+        as_saelens(weights, settings.sae_active, mean, scale, metadata).save_model(folder)
         return
 
-    shape = {"d_in": tokens.shape[1], "d_sae": s.sae_latents, "k": s.sae_active}
+    shape = {"d_in": tokens.shape[1], "d_sae": settings.sae_latents, "k": settings.sae_active}
     settling = min(1, 10 / steps)  # BatchTopK's threshold is a running mean, which must settle in a short training
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         config = sae_lens.BatchTopKTrainingSAEConfig(**shape, metadata=metadata, topk_threshold_lr=settling)
         sae = sae_lens.BatchTopKTrainingSAE(config)
-        fit_with_saelens(sae, tokens, steps, size, s.sae_learning_rate, device, seed)
+        fit_with_saelens(sae, tokens, steps, size, settings.sae_learning_rate, device, seed)
     sae.fold_activation_norm_scaling_factor(scale)
     sae.b_dec.data += mean.to(device)
     sae.save_inference_model(folder)

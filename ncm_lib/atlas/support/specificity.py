@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ablator', 'matched_parcels', 'damages', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/specificity.ipynb #4550cb27
+# %% ../../../nbs/1_atlas/support/specificity.ipynb #7faf7ab4
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +28,7 @@ from ...core.models.hooks import Edit, answer_scores
 from ...core.models.recording import encode_items
 from ...core.settings import Settings
 from ...core.settings.atlas import SpecificityOptions
+from ...core.settings.options import CommonOptions
 from ...core.statistics.stats import battery_name, mean_interval, proportion, result_table, row, verdict
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
@@ -117,19 +118,20 @@ def _rows(trials: pd.DataFrame, names: pd.Index) -> list[dict[str, Any]]:
         ]
     return rows
 
-# %% ../../../nbs/1_atlas/support/specificity.ipynb #87c5ded8
+# %% ../../../nbs/1_atlas/support/specificity.ipynb #729f63eb
 def damages(
     model: LanguageModel,
     item: Encoded,
     planned: pd.DataFrame,
     ablator: Ablator,
     tops: list[list[int]],
-    settings: Settings,
+    settings: CommonOptions,
 ) -> list[float]:
     "The damage in each trial that is planned for one item. `tops` holds each capability's top parcels."
     variants: list[dict[int, Edit]] = [{}]
     for trial in planned.itertuples():
-        own, rng = tops[trial.capability], np.random.default_rng([settings.seed, trial.capability, trial.item])
+        own = tops[trial.capability]
+        rng = np.random.default_rng([settings.seed, trial.capability, trial.item])
         others = matched_parcels(own, ablator.parcels.sizes, rng)
         removed = others if trial.condition == "random_parcels" else own
         variants.append(ablator.edits(removed, along=others if trial.condition == "norm_matched" else None))

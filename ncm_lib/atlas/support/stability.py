@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'coherence', 'parcels_of', 'item_halves', 'sae_seed_agreement', 'stability_rows', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #799da482
+# %% ../../../nbs/1_atlas/support/stability.ipynb #b1e3663e
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ from .keywords import Parcellation
 from .latent_space import Activations, activation_share, select_latents, stored_activations
 from ...core.drawing.plots import Tables, dots, panels
 from ...core.settings import PAPER_FILTERS, Settings
-from ...core.settings.atlas import StabilityOptions
+from ...core.settings.atlas import ParcelOptions, StabilityOptions
 from ...core.settings.errors import NcmError
 from ...core.statistics.stats import Estimate, bootstrap, mean_interval, result_table, row
 from ...core.store import Store, progress, stage
@@ -44,7 +44,7 @@ def agreement(a: pd.Series, b: pd.Series) -> dict[str, float]:
     matched = jaccard[linear_sum_assignment(jaccard, maximize=True)].sum() / max(both.shape)
     return {"ari": adjusted_rand_score(a[shared], b[shared]), "jaccard": matched} | overlap
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #eebb38aa
+# %% ../../../nbs/1_atlas/support/stability.ipynb #083c4925
 def coherence(x: Any, parcels: pd.Series) -> float:
     "Mean correlation within parcels minus between them, on the sentences of `x`."
     x = x[:, parcels.index.to_numpy()].astype(np.float64)
@@ -54,12 +54,14 @@ def coherence(x: Any, parcels: pd.Series) -> float:
     members = pd.get_dummies(parcels).to_numpy(float)
     scaled = members * np.divide(1, spread, out=np.zeros_like(spread), where=live)[:, None]
     sums, sizes = x @ scaled - mean @ scaled, members.sum(0)  # each parcel's sum of z-scores
-    inside, everywhere = (sums**2).mean(0).sum(), (sums.sum(1) ** 2).mean()
-    pairs_inside, pairs_between = (sizes * (sizes - 1)).sum(), sizes.sum() ** 2 - (sizes**2).sum()
+    inside = (sums**2).mean(0).sum()
+    everywhere = (sums.sum(1) ** 2).mean()
+    pairs_inside = (sizes * (sizes - 1)).sum()
+    pairs_between = sizes.sum() ** 2 - (sizes**2).sum()
     return (inside - live.sum()) / max(pairs_inside, 1) - (everywhere - inside) / max(pairs_between, 1)
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #a992d010
-def parcels_of(x: Any, layers: np.ndarray, k: int, settings: Settings, seed: int) -> Parcellation:
+# %% ../../../nbs/1_atlas/support/stability.ipynb #b9e7a93e
+def parcels_of(x: Any, layers: np.ndarray, k: int, settings: ParcelOptions, seed: int) -> Parcellation:
     "Filter, SVD and consensus clustering on sentences x latents."
     chosen = select_latents(x, settings)
     z = chosen.spectrum(settings).embedding(settings.svd_variance)
@@ -72,7 +74,9 @@ def parcels_of(x: Any, layers: np.ndarray, k: int, settings: Settings, seed: int
 class _Pipeline:
     "The filters and SVD on one matrix, ready to be clustered by any method."
 
-    def __init__(self, x: Any, layers: np.ndarray, k: int, settings: Settings, variance: float | None = None) -> None:
+    def __init__(
+        self, x: Any, layers: np.ndarray, k: int, settings: ParcelOptions, variance: float | None = None
+    ) -> None:
         chosen = select_latents(x, settings)
         self.columns, self.layers, self.k, self.settings = chosen.columns, layers[chosen.columns], k, settings
         self.spectrum = chosen.spectrum(settings, variance)
@@ -88,7 +92,7 @@ class _Pipeline:
             np.random.default_rng(seed).permutation(labels) if method == "random_parcels" else labels, self.columns
         )
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #88b6176e
+# %% ../../../nbs/1_atlas/support/stability.ipynb #13ba9c80
 def item_halves(sentences: pd.DataFrame, seed: int) -> tuple[np.ndarray, np.ndarray]:
     "The rows of each half."
     items = (
@@ -109,12 +113,17 @@ def _responding_alike(a: pd.Series, b: pd.Series, heldout: tuple[pd.DataFrame, A
 
 
 def _trials(
-    x: Any, sentences: pd.DataFrame, heldout: Any, build: Callable[..., _Pipeline], methods: list[str], s: Settings
+    x: Any,
+    sentences: pd.DataFrame,
+    heldout: Any,
+    build: Callable[..., _Pipeline],
+    methods: list[str],
+    settings: StabilityOptions,
 ) -> _Trials:
     "Every comparison for some methods on one matrix."
-    whole = build(x, variance=max(s.svd_variance, *s.stability_variances))
-    for repeat in progress(range(s.stability_repeats), "seeds and halves"):
-        seeds = (s.seed + 2 * repeat + 1, s.seed + 2 * repeat + 2)
+    whole = build(x, variance=max(settings.svd_variance, *settings.stability_variances))
+    for repeat in progress(range(settings.stability_repeats), "seeds and halves"):
+        seeds = (settings.seed + 2 * repeat + 1, settings.seed + 2 * repeat + 2)
         for method in methods:
             yield {"method": method, "comparison": "seeds"} | agreement(
                 *(whole.parcels(method, seed) for seed in seeds)
@@ -126,16 +135,22 @@ def _trials(
             unseen = (coherence(x[rows[1]], a) + coherence(x[rows[0]], b)) / 2
             alike = _responding_alike(a, b, heldout) if heldout else np.nan
             yield {"method": method, "comparison": "halves", "coherence": unseen, "agreement": alike} | agreement(a, b)
-    reference = {method: whole.parcels(method, s.seed) for method in methods}
-    grid = [(variance, iterations) for variance in s.stability_variances for iterations in s.stability_iterations]
+    reference = {method: whole.parcels(method, settings.seed) for method in methods}
+    grid = [
+        (variance, iterations)
+        for variance in settings.stability_variances
+        for iterations in settings.stability_iterations
+    ]
     for i, (variance, iterations) in enumerate(progress(grid, "SVD and iteration settings"), 1):
         for method in methods:
-            other = whole.parcels(method, s.seed + 1000 + i, svd_variance=variance, iterations=iterations)
+            other = whole.parcels(method, settings.seed + 1000 + i, svd_variance=variance, iterations=iterations)
             setting = {"svd_variance": variance, "iterations": iterations}
             yield {"method": method, "comparison": "settings"} | setting | agreement(reference[method], other)
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #9a8cd9a0
-def _firing_rates(x: Any, layers: np.ndarray, reference: pd.Series, k: int, settings: Settings) -> list[dict[str, Any]]:
+# %% ../../../nbs/1_atlas/support/stability.ipynb #34c2ef90
+def _firing_rates(
+    x: Any, layers: np.ndarray, reference: pd.Series, k: int, settings: ParcelOptions
+) -> list[dict[str, Any]]:
     rows = []
     for rate in (settings.min_firing_rate / 3, settings.min_firing_rate * 2):
         try:
@@ -148,14 +163,17 @@ def _firing_rates(x: Any, layers: np.ndarray, reference: pd.Series, k: int, sett
         ]
     return rows
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #7fc87721
+# %% ../../../nbs/1_atlas/support/stability.ipynb #177306c1
 def _reseeded(settings: Settings, store: Store) -> Activations:
     return Activations(store.build("extraction", settings.changed(sae_seed=settings.sae_seed + 1)))
 
 
-def _between_saes(ours: Parcellation, source: Activations, other: Activations, s: Settings) -> list[Estimate]:
-    theirs = parcels_of(other.side(heldout=False)[1], other.layers(), ours.k, s, s.seed + 1)
-    (sentences, x), (_, other_x) = source.side(heldout=True), other.side(heldout=True)
+def _between_saes(
+    ours: Parcellation, source: Activations, other: Activations, settings: ParcelOptions
+) -> list[Estimate]:
+    theirs = parcels_of(other.side(heldout=False)[1], other.layers(), ours.k, settings, settings.seed + 1)
+    sentences, x = source.side(heldout=True)
+    _, other_x = other.side(heldout=True)
     return [
         median_agreement(paired_correlations(a.activations(x), b.activations(other_x), sentences["item"]))
         for a, b in [(ours, theirs), (ours.shuffled(1), theirs.shuffled(2))]
@@ -166,18 +184,20 @@ def sae_seed_agreement(settings: Settings, store: Store) -> list[Estimate]:
     "The agreement between the run's parcels and those of new SAEs; and that between random parcels."
     if settings.sae_release:
         return [Estimate(np.nan, n=0)] * 2
-    ours, source = stored_parcels(settings, store), stored_activations(settings, store)
+    ours = stored_parcels(settings, store)
+    source = stored_activations(settings, store)
     return _between_saes(ours, source, _reseeded(settings, store), settings)
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #24a29687
-def _filter_facts(k: int, s: Settings, source: Activations, other: Activations | None) -> dict[str, Any]:
-    (sentences, x), (heldout, heldout_x), layers = (
-        source.side(heldout=False),
-        source.side(heldout=True),
-        source.layers(),
+# %% ../../../nbs/1_atlas/support/stability.ipynb #2cfb01f2
+def _filter_facts(k: int, settings: ParcelOptions, source: Activations, other: Activations | None) -> dict[str, Any]:
+    sentences, x = source.side(heldout=False)
+    heldout, heldout_x = source.side(heldout=True)
+    layers = source.layers()
+    whole = parcels_of(x, layers, k, settings, settings.seed)
+    a, b = (
+        parcels_of(x[rows], layers, k, settings, settings.seed + i)
+        for i, rows in enumerate(item_halves(sentences, settings.seed))
     )
-    whole = parcels_of(x, layers, k, s, s.seed)
-    a, b = (parcels_of(x[rows], layers, k, s, s.seed + i) for i, rows in enumerate(item_halves(sentences, s.seed)))
     halves = paired_correlations(a.activations(heldout_x), b.activations(heldout_x), heldout["item"])
     shares = token_share(*(TokenActivity.stored(source, whole, side) for side in (False, True)))
     facts = {
@@ -188,12 +208,15 @@ def _filter_facts(k: int, s: Settings, source: Activations, other: Activations |
         "ari_halves": agreement(*(pd.Series(each.labels, each.columns) for each in (a, b)))["ari"],
     }
     if other:
-        facts["agreement_sae_seeds"], facts["random_agreement_sae_seeds"] = _between_saes(whole, source, other, s)
+        facts["agreement_sae_seeds"], facts["random_agreement_sae_seeds"] = _between_saes(
+            whole, source, other, settings
+        )
     return facts
 
 
 def _filter_rows(k: int, settings: Settings, store: Store) -> Iterator[dict[str, Any]]:
-    source, other = stored_activations(settings, store), None if settings.sae_release else _reseeded(settings, store)
+    source = stored_activations(settings, store)
+    other = None if settings.sae_release else _reseeded(settings, store)
     recipes = {"all latents" if settings.filters == "all" else "the paper's filters": settings}
     recipes.setdefault("the paper's filters", settings.model_copy(update=PAPER_FILTERS | {"filters": "paper"}))
     for method, s in recipes.items():
@@ -203,7 +226,7 @@ def _filter_rows(k: int, settings: Settings, store: Store) -> Iterator[dict[str,
             facts = {"latents_mapped": Estimate(np.nan, n=0)}
         yield from (row(method, metric, value, k=k) for metric, value in facts.items())
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #3f33bb7a
+# %% ../../../nbs/1_atlas/support/stability.ipynb #95409716
 def _summary(trials: pd.DataFrame, methods: list[str]) -> Iterator[dict[str, Any]]:
     for comparison in ("seeds", "halves", "settings"):
         for metric in ["ari", "jaccard"] + ["latent_overlap", "coherence", "agreement"] * (comparison == "halves"):
@@ -212,7 +235,7 @@ def _summary(trials: pd.DataFrame, methods: list[str]) -> Iterator[dict[str, Any
                 yield row(method, metric, mean_interval(chosen[metric]), comparison=comparison)
 
 
-def stability_rows(activations: Activations, parcels: Parcellation, settings: Settings) -> list[dict[str, Any]]:
+def stability_rows(activations: Activations, parcels: Parcellation, settings: StabilityOptions) -> list[dict[str, Any]]:
     "Every comparison that keeps the SAEs fixed."
     sentences, x = activations.side(heldout=False)
     on_latents = ["consensus", "single_run", "authors_run", "random_parcels"]
@@ -235,11 +258,12 @@ def stability_rows(activations: Activations, parcels: Parcellation, settings: Se
         rows.append(row(trial.method, "ari", Estimate(trial.ari), comparison="one_setting", **setting))
     return rows
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #eaec2997
+# %% ../../../nbs/1_atlas/support/stability.ipynb #2aec5699
 @stage("stability", inputs=["granularity"], reads=[StabilityOptions], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Rebuild the parcels in many ways, and compare."
-    activations, parcels = stored_activations(settings, store), stored_parcels(settings, store)
+    activations = stored_activations(settings, store)
+    parcels = stored_parcels(settings, store)
     rows = stability_rows(activations, parcels, settings)
     for method, estimate in zip(["consensus", "random_parcels"], sae_seed_agreement(settings, store), strict=True):
         rows.append(row(method, "agreement", estimate, comparison="sae_seeds"))

@@ -30,7 +30,7 @@ from ...core.project import data_file
 from ...core.store.files import digest
 from ...core.text.spans import token_pieces
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #ed761661
+# %% ../../../nbs/1_atlas/support/writer.ipynb #48aae8cb
 class Prompt(NamedTuple):
     "A question, the words with which its answer must start, and its family."
 
@@ -44,7 +44,8 @@ def grid_prompts(chat: bool, seed: int) -> Iterator[Prompt]:
     grid = tomllib.loads(data_file("prompts.toml").read_text("utf-8"))
     slots = {name: re.split(r",\s+", words.strip()) for name, words in grid["slots"].items()}
     slots["a"] = slots["b"] = [str(number) for number in range(2, 60)]
-    names, shares = list(grid["families"]), [family["share"] for family in grid["families"].values()]
+    names = list(grid["families"])
+    shares = [family["share"] for family in grid["families"].values()]
     random, asked, repeats = Random(seed), set(), 0
     while repeats < 20:
         (name,) = random.choices(names, shares)
@@ -94,7 +95,7 @@ def _make_room(cache: Any, spare: int) -> None:
         if type(layer) is DynamicLayer:
             cache.layers[i] = _RoomyLayer(layer, spare)
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #60747412
+# %% ../../../nbs/1_atlas/support/writer.ipynb #2023240b
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -170,6 +171,7 @@ class Writer:
                     sequences[batch[at]].append(tokens[at])
                 if len(going) < 0.93 * len(batch):  # dropping rows copies the cache, so wait until several have ended
                     rows.keep(torch.tensor(going, device=model.device))
-                    batch, tokens = [batch[at] for at in going], [tokens[at] for at in going]
+                    batch = [batch[at] for at in going]
+                    tokens = [tokens[at] for at in going]
                 output, _ = rows.feed(model.network, [[token] for token in tokens])
         return streams

@@ -19,7 +19,7 @@ from ..support.instrument import Contents, Instrument
 from ...core.settings import NcmError
 from ...core.text.embeddings import Embed
 
-# %% ../../../nbs/1_atlas/workbench/cards.ipynb #95ffb252
+# %% ../../../nbs/1_atlas/workbench/cards.ipynb #70c6c056
 def parcel_number(atlas: Contents, key: Any) -> int:
     "The parcel that a number, a name or a `Parcel` stands for."
     if isinstance(key, str):
@@ -32,7 +32,8 @@ def parcel_number(atlas: Contents, key: Any) -> int:
 
 
 def _by_name(atlas: Contents, key: str) -> int:
-    names, wanted = atlas.parcels["name"].str.casefold(), key.strip().casefold()
+    names = atlas.parcels["name"].str.casefold()
+    wanted = key.strip().casefold()
     bare = names.str.replace(r" \(.*\)| #\d+", "", regex=True)
     attempts = [
         (names == wanted) | (names.index.astype(str) + " " + names == wanted),
@@ -45,10 +46,11 @@ def _by_name(atlas: Contents, key: str) -> int:
             return int(atlas.parcels.get("name_score", atlas.parcels.score)[fits].fillna(1).idxmax())
     raise NcmError(f"No parcel is called {key!r}. Try atlas.search({key!r}), which goes by meaning.")
 
-# %% ../../../nbs/1_atlas/workbench/cards.ipynb #891f54f2
+# %% ../../../nbs/1_atlas/workbench/cards.ipynb #88045c88
 def search(atlas: Contents, query: str, embed: Embed) -> pd.DataFrame:
     "Every parcel, the nearest in meaning first."
-    (wanted,), words = embed([query]), atlas.parcels.keywords.str.split(", ")
+    (wanted,) = embed([query])
+    words = atlas.parcels.keywords.str.split(", ")
     by_name = embed(atlas.parcels["name"].tolist()) @ wanted
     embed(words.explode().tolist())  # all at once, which is faster; they are remembered
     by_words = np.array([np.sort(embed(own) @ wanted)[-3:].mean() for own in words])

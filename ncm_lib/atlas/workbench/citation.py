@@ -12,7 +12,7 @@ from typing import Any
 from ..support.instrument import Contents
 from ...core.text.sources import IN_MEMORY
 
-# %% ../../../nbs/1_atlas/workbench/citation.ipynb #f09df076
+# %% ../../../nbs/1_atlas/workbench/citation.ipynb #43cc6573
 def model_label(info: dict[str, Any]) -> str:
     name = info["settings"]["model"]
     return Path(name).name if name.startswith(IN_MEMORY) else name
@@ -28,7 +28,8 @@ def _text(made_with: dict[str, Any]) -> str:
 
 
 def _saes(atlas: Contents) -> str:
-    made_with, layers = atlas.info["settings"], ", ".join(map(str, atlas.latents.layer.unique()))
+    made_with = atlas.info["settings"]
+    layers = ", ".join(map(str, atlas.latents.layer.unique()))
     if source := made_with["sae_release"] or atlas.info.get("saes"):
         ids = f" ({', '.join(made_with['sae_ids'])})" if made_with["sae_ids"] else ""
         return f"the SAEs of {source}{ids} at layers {layers}"

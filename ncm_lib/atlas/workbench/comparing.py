@@ -17,13 +17,14 @@ from ..support.instrument import Instrument
 from ...core.settings import NcmError
 from ...core.text.spans import Encoded, token_pieces
 
-# %% ../../../nbs/1_atlas/workbench/comparing.ipynb #8d596eee
+# %% ../../../nbs/1_atlas/workbench/comparing.ipynb #fd66f911
 _EDGES = np.unique(np.geomspace(1, 2**20, 81).astype(int))  # single positions at first, and then ever wider bands
 
 
 def _by_position(texts: Sequence[np.ndarray], bands: int) -> tuple[np.ndarray, np.ndarray]:
     "Texts x bands x parcels of summed activation, and texts x bands of tokens."
-    sums, counts = np.zeros((len(texts), bands, texts[0].shape[1]), np.float32), np.zeros((len(texts), bands))
+    sums = np.zeros((len(texts), bands, texts[0].shape[1]), np.float32)
+    counts = np.zeros((len(texts), bands))
     for i, text in enumerate(texts):
         starts = np.r_[0, _EDGES[len(text) > _EDGES]]
         sums[i, : len(starts)] = np.add.reduceat(text, starts)

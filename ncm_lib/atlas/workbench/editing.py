@@ -147,7 +147,7 @@ class SideBySide:
         ]
         return html_table(self.title, [["Prompt", "<b>Before</b>", "<b>After</b>"], *rows])
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #ca4b9da1
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #31ce4bbd
 def _matched(atlas: Instrument, chosen: Sequence[int], rng: np.random.Generator) -> list[int]:
     "For each chosen parcel, one of the five others that are nearest to it in size and in activity."
     latents = atlas.latents
@@ -169,7 +169,9 @@ def ablation(
         raise NcmError(
             f"Choose from 1 to {len(atlas.parcels) // 2} parcels, so that as many others can be the control."
         )
-    rng, off, losses = np.random.default_rng(seed), dict.fromkeys(chosen, "off"), []
+    rng = np.random.default_rng(seed)
+    off = dict.fromkeys(chosen, "off")
+    losses = []
     with borrowed(atlas.model.network):
         for item in progress(items, "ablating"):
             others = _matched(atlas, chosen, rng)

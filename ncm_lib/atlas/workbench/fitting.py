@@ -40,7 +40,7 @@ def _stored_saes(saes: Any, store: Store) -> Path:
             folder.write("whole.json", hashes)
     return folder.folder
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #938076cf
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #03c642d6
 def _build(settings: Settings, store: Store) -> Atlas:
     check_pairs(settings)
     build_stages(store.needed(["controls" if settings.untrained_control else "atlas"]), settings, store)
@@ -63,7 +63,8 @@ def fit_atlas(
             raise NcmError("tokenizer goes with a model that you have loaded. A name or folder brings its own.")
         atlas = _build(load_settings(profile, overrides | {"model": str(model)} | settings), store)
     else:
-        network, tokenizer = network_of(model), tokenizer or tokenizer_of(model)
+        network = network_of(model)
+        tokenizer = tokenizer or tokenizer_of(model)
         overrides |= {
             "device": str(network.device),
             "dtype": "bfloat16" if network.dtype == torch.bfloat16 else "float32",

@@ -66,9 +66,10 @@ def capabilities(atlas: Contents, ax: Axes | None) -> Axes:
     with _canvas(atlas, ax, size, "Which parcels serve which capability") as ax:
         return heatmap(ax, scores, "evidence, in z-scores (grey: not a candidate)", signed=True)
 
-# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #88ea8559
+# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #91dbafea
 def activations(atlas: Instrument, question: str, answer: str, ax: Axes | None) -> Axes:
-    values, tokens = pd.DataFrame(atlas.activations(question, answer)), atlas.tokens(question, answer)
+    values = pd.DataFrame(atlas.activations(question, answer))
+    tokens = atlas.tokens(question, answer)
     shown = values[values.idxmax(axis=1).unique()]
     size = 3 + 0.25 * min(len(tokens), 60), 1.6 + 0.2 * shown.shape[1]
     with _canvas(atlas, ax, size, "Each token's strongest parcel; a row is scaled to its maximum") as ax:

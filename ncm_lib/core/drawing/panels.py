@@ -80,11 +80,12 @@ def _fill(ax: Axes, table: pd.DataFrame, panel: Panel) -> None:
         )
         ax.set_axis_off()
 
-# %% ../../../nbs/0_core/drawing/panels.ipynb #7547ce9e
+# %% ../../../nbs/0_core/drawing/panels.ipynb #9c7406c3
 def page(table: pd.DataFrame, wanted: Sequence[Panel], note: str, columns: int = 0) -> Figure:
     "Lettered panels in a grid, above the names of the models and data."
     columns = columns or len(wanted)
-    rows, origin = -(-len(wanted) // columns), {name: ", ".join(table[name].unique()) for name in ("model", "dataset")}
+    rows = -(-len(wanted) // columns)
+    origin = {name: ", ".join(table[name].unique()) for name in ("model", "dataset")}
     note = f"{note} Lines: 95% intervals. Dashed: chance, or no difference."
     figure, axes = panels(table.assign(**origin), columns, (0.4 + 3.7 * columns, 0.3 + 3.2 * rows), note, rows)
     for letter, ax, panel in zip(string.ascii_lowercase, axes.ravel(), wanted, strict=False):

@@ -56,7 +56,7 @@ class LanguageModel:
                 return module
         raise NcmError(f"Cannot find the {depth} blocks of '{self.name}'.")
 
-# %% ../../../nbs/0_core/models/models.ipynb #956ef602
+# %% ../../../nbs/0_core/models/models.ipynb #e2fa9d5e
 _TINY_TEMPLATE = (
     "<s>A tiny model.\n{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -69,7 +69,8 @@ def _tiny() -> tuple[Any, Any]:
     merges = [(a, b) for a in "Ġetaoinsrhl" for b in "etaoinsrhldcum"]
     pieces = ["<s>", "</s>", "<turn>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in merges)]
     core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.add_special_tokens(pieces[:3])
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=_TINY_TEMPLATE
@@ -99,7 +100,7 @@ def _pretrained(name: str, revision: str, dtype: str, spread: bool) -> tuple[Any
     except (OSError, ValueError) as error:
         raise NcmError(f"Cannot load '{name}' as a causal language model: {str(error).splitlines()[0]}") from error
 
-# %% ../../../nbs/0_core/models/models.ipynb #55258a04
+# %% ../../../nbs/0_core/models/models.ipynb #538aeb6b
 def load_model(
     name: str,  # a Hugging Face name, a folder, or "tiny"
     *,
@@ -112,7 +113,8 @@ def load_model(
     "Load a model for reading and editing its activations."
     if name.startswith(IN_MEMORY):
         return with_encoder(name, *lent_model(name), text_format, max_tokens)
-    spread, device = device == "spread" and name != "tiny", pick_device(device)
+    spread = device == "spread" and name != "tiny"
+    device = pick_device(device)
     network, tokenizer = _tiny() if name == "tiny" else _pretrained(name, revision, dtype, spread)
     if name == "tiny":
         network.to(getattr(torch, dtype))

@@ -39,12 +39,14 @@ def _uncertainty(logits: Tensor, chosen: Tensor) -> tuple[list[float], list[floa
 def _opening(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tuple(part.cpu() for part in logits.float().log_softmax(-1).topk(64))  # type: ignore[return-value]
 
-# %% ../../../nbs/0_core/models/generation.ipynb #14995627
+# %% ../../../nbs/0_core/models/generation.ipynb #8001d773
 class Rows:
     "Sequences that are being continued, with their keys and values."
 
     def __init__(self, model: LanguageModel, layers: Sequence[int], prefix: Prefix, count: int) -> None:
-        self.model, self.layers, self.cache = model, layers, prefix.repeated(count)
+        self.model = model
+        self.layers = layers
+        self.cache = prefix.repeated(count)
         self.mask = torch.ones(count, prefix.length, dtype=torch.long, device=model.device)
         self.shifts: Tensor | None = None  # rows x layers x width
 
@@ -58,7 +60,8 @@ class Rows:
         tensors = [torch.tensor(piece, device=self.model.device) for piece in pieces]
         ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side="left")
         self.mask = torch.cat([self.mask, (ids >= 0).long()], dim=1)
-        positions, last = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :], []
+        positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
+        last = []
 
         def visit(i: int, stream: Tensor) -> Tensor:
             if self.shifts is not None:
@@ -72,7 +75,7 @@ class Rows:
         self.cache = output.past_key_values
         return output, last
 
-# %% ../../../nbs/0_core/models/generation.ipynb #ac0a358b
+# %% ../../../nbs/0_core/models/generation.ipynb #448c79ca
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -92,16 +95,15 @@ class Generator:
         "Prompts x variants. With `shifts` (prompts x variants x layers x width), no streams are recorded."
         variants, early = self.samples if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
         prefix = Prefix(self.model, [] if early else os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
-        order, size = sorted(range(len(prompts)), key=lambda i: len(prompts[i])), max(1, self.batch_rows // variants)
+        order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+        size = max(1, self.batch_rows // variants)
         rng = torch.Generator(self.model.device).manual_seed(self.seed)
 
         def write(batch: Sequence[int]) -> dict[int, list[Reply]]:
             each = torch.arange(len(batch), device=self.model.device).repeat_interleave(variants)
             read = [batch[i] for i in each] if early else batch
-            rows, added = (
-                Rows(self.model, self.layers, prefix, len(read)),
-                None if shifts is None else shifts[list(batch)].flatten(0, 1),
-            )
+            rows = Rows(self.model, self.layers, prefix, len(read))
+            added = None if shifts is None else shifts[list(batch)].flatten(0, 1)
             rows.shifts = added if early else None
             rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in read])
             if not early and (shifts is not None or variants > 1):
@@ -134,7 +136,8 @@ class Generator:
                 break
             if len(going) < len(live):
                 rows.keep(torch.tensor(going, device=logits.device))
-            live, tokens = [live[i] for i in going], chosen[going].tolist()
+            live = [live[i] for i in going]
+            tokens = chosen[going].tolist()
             for reply, token, surprise, entropy in zip(
                 live, tokens, *_uncertainty(logits[going], chosen[going]), strict=True
             ):
@@ -151,7 +154,7 @@ class Generator:
     def text(self, reply: Reply) -> str:
         return self.model.tokenizer.decode(reply.ids).strip()
 
-# %% ../../../nbs/0_core/models/generation.ipynb #a32e22e2
+# %% ../../../nbs/0_core/models/generation.ipynb #95006f8c
 @torch.no_grad()
 def replay(model: LanguageModel, layers: Sequence[int], pairs: Sequence[tuple[str, str]]) -> Iterator[Reply]:
     "Each question's given answer, as if it were a reply. An answer in which no token counts gives an empty one."
@@ -166,7 +169,8 @@ def replay(model: LanguageModel, layers: Sequence[int], pairs: Sequence[tuple[st
             yield Reply()
             continue
         seen.clear()
-        ids, counted = torch.tensor(item.ids, device=model.device), torch.tensor(item.counted)
+        ids = torch.tensor(item.ids, device=model.device)
+        counted = torch.tensor(item.counted)
         with hooked(model, dict.fromkeys(layers, read)):
             logits = model.network(ids[None], use_cache=False, logits_to_keep=(counted - 1).to(model.device)).logits[0]
         streams = list(torch.stack(seen, dim=1)[[item.start - 1, *item.counted]])

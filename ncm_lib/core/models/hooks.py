@@ -85,7 +85,7 @@ def length_batches(lengths: Sequence[int], batch_tokens: int) -> list[list[int]]
             batches.append([i])
     return batches
 
-# %% ../../../nbs/0_core/models/hooks.ipynb #b32dde0c
+# %% ../../../nbs/0_core/models/hooks.ipynb #eba94e03
 class _Enough(Exception):
     "Raised by the deepest hook to end the pass."
 
@@ -104,7 +104,8 @@ class Reader:
     @torch.no_grad()
     def __call__(self, batch: Sequence[Encoded]) -> dict[int, Tensor]:
         "For each layer, tokens x width in float32: the items end to end, each from its `content` position."
-        inputs, skipped = self.prefix.inputs([item.ids for item in batch], self.model.device), self.prefix.length
+        inputs = self.prefix.inputs([item.ids for item in batch], self.model.device)
+        skipped = self.prefix.length
         found = {}
 
         def read(layer: int, stream: Tensor) -> Tensor:

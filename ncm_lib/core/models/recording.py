@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shards', 'encode_items', 'Batch', 'Recorder']
 
-# %% ../../../nbs/0_core/models/recording.ipynb #0c140012
+# %% ../../../nbs/0_core/models/recording.ipynb #e5494f38
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +18,7 @@ import torch
 from . import LanguageModel
 from .devices import halving
 from .hooks import Reader, length_batches
-from ..settings import Settings
+from ..settings.options import ModelOptions
 from ..store import Store
 from ..store.files import Artefact, digest
 from ..text.sources import model_revision
@@ -106,8 +106,8 @@ class Recorder:
         with safetensors.safe_open(self.cache.folder / self._file(item), "pt", str(self.model.device)) as file:
             return {layer: file.get_tensor(str(layer)) for layer in layers}
 
-# %% ../../../nbs/0_core/models/recording.ipynb #f47587b6
-def recorder_for(model: LanguageModel, layers: Sequence[int], settings: Settings, store: Store) -> Recorder:
+# %% ../../../nbs/0_core/models/recording.ipynb #815b220b
+def recorder_for(model: LanguageModel, layers: Sequence[int], settings: ModelOptions, store: Store) -> Recorder:
     "A recorder whose cache belongs to this model, precision and library version."
     import transformers
 

@@ -18,7 +18,7 @@ from . import LanguageModel
 from .hooks import hooked
 from ..settings.errors import NcmError
 
-# %% ../../../nbs/0_core/models/tap.ipynb #2e9fc823
+# %% ../../../nbs/0_core/models/tap.ipynb #8fc60beb
 class Tap:
     "The latest generation: each pass's last tokens, and the stream at them."
 
@@ -30,7 +30,8 @@ class Tap:
         self.mask: Any = None
 
     def _advance(self, network: Any, args: Any, kwargs: Any) -> None:
-        ids, cache = args[0] if args else kwargs.get("input_ids"), kwargs.get("past_key_values")
+        ids = args[0] if args else kwargs.get("input_ids")
+        cache = kwargs.get("past_key_values")
         if ids is None:
             raise NcmError("Give the model input_ids, not inputs_embeds.")
         self.start = int(cache.get_seq_length()) if cache is not None else 0

@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     def log_p(self) -> np.ndarray:
         return np.array([each[:, 0].sum() for each in self.tokens])
 
-# %% ../../../nbs/0_core/models/trees.ipynb #40d09d79
+# %% ../../../nbs/0_core/models/trees.ipynb #fddb1a58
 class _Pass:
     "One forward pass over a row of tokens, with outputs at the `scored` and `kept` places only."
 
@@ -63,7 +63,8 @@ class _Pass:
         kept: list[int],
         **inputs: Any,
     ) -> None:
-        self.rows, self.kept = {at: i for i, at in enumerate(sorted(set(scored)))}, sorted(set(kept))
+        self.rows = {at: i for i, at in enumerate(sorted(set(scored)))}
+        self.kept = sorted(set(kept))
         found, device = {}, tree.model.device
 
         def visit(layer: int, stream: Tensor) -> Tensor:
@@ -73,7 +74,8 @@ class _Pass:
             found[layer] = stream[0, self.kept].float().cpu().numpy()
             return stream
 
-        layers, wanted = {*tree.layers, *(shift.layer for shift in shifts if shift)}, list(self.rows) or [0]
+        layers = {*tree.layers, *(shift.layer for shift in shifts if shift)}
+        wanted = list(self.rows) or [0]
         with hooked(tree.model, {layer: functools.partial(visit, layer) for layer in layers}):
             keep = torch.tensor(wanted, device=device)
             logits = tree.model.network(torch.tensor([ids], device=device), logits_to_keep=keep, **inputs).logits[0]
@@ -89,12 +91,13 @@ class _Pass:
     def stream(self, places: Sequence[int]) -> np.ndarray:
         return self.streams[np.searchsorted(self.kept, places)]
 
-# %% ../../../nbs/0_core/models/trees.ipynb #6463ed76
+# %% ../../../nbs/0_core/models/trees.ipynb #af2b9415
 def _one_by_one(tree: "Tree", query: Query) -> Reading:
     start, tokens = len(query.context) - 1, []
     kept = [at % len(query.context) for at in query.kept]
     for option in query.options or [[]]:
-        ids, scored = [*query.context, *option[:-1]], list(range(start, start + len(option)))
+        ids = [*query.context, *option[:-1]]
+        scored = list(range(start, start + len(option)))
         done = _Pass(tree, ids, [query.shifts.get(at) for at in range(len(ids))], scored, kept, use_cache=False)
         tokens.append(done.option(scored, option))
     return Reading(tokens[: len(query.options)], done.stream(kept))
@@ -139,7 +142,7 @@ class _Nodes(list[_Node]):
         bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
         return bits.reshape(len(self) - self.done, -1)[:, : len(self)].astype(bool)
 
-# %% ../../../nbs/0_core/models/trees.ipynb #81035b9b
+# %% ../../../nbs/0_core/models/trees.ipynb #c4254285
 def _grow(tree: "Tree", scored: list[int], kept: list[int]) -> _Pass:
     nodes, model, cache = tree.nodes, tree.model, DynamicCache()
     new, visible = nodes[nodes.done :], nodes.visible()
@@ -158,7 +161,9 @@ def _grow(tree: "Tree", scored: list[int], kept: list[int]) -> _Pass:
     fresh = [[layer.keys[:, :, len(old) :], layer.values[:, :, len(old) :]] for layer in cache.layers]
     for block, before in enumerate(nodes.memory):
         fresh[block] = [torch.cat(pair, dim=2) for pair in zip(before, fresh[block], strict=True)]
-    nodes.memory, nodes.done, nodes.copies = fresh, len(nodes), {}
+    nodes.memory = fresh
+    nodes.done = len(nodes)
+    nodes.copies = {}
     return done
 
 
@@ -172,12 +177,16 @@ def _reads_trees(tree: "Tree") -> bool:
     tolerance = 1e-3 if tree.model.network.dtype == torch.float32 else 0.3
     return np.allclose(np.hstack(found), np.hstack([_one_by_one(tree, q).log_p for q in queries]), 0, tolerance)
 
-# %% ../../../nbs/0_core/models/trees.ipynb #91f14a8f
+# %% ../../../nbs/0_core/models/trees.ipynb #c496ba47
 class Tree:
     "Answers queries, and records the stream at `layers`."
 
     def __init__(self, model: LanguageModel, layers: Sequence[int] = (), batch_tokens: int = 256, most: int = 3000):
-        self.model, self.layers, self.batch_tokens, self.most, self.nodes = model, layers, batch_tokens, most, _Nodes()
+        self.model = model
+        self.layers = layers
+        self.batch_tokens = batch_tokens
+        self.most = most
+        self.nodes = _Nodes()
         config = model.network.config.get_text_config()
         self.limit = getattr(config, "max_position_embeddings", None) or np.inf
         self.window = (getattr(config, "sliding_window", None) or np.inf) if _reads_trees(self) else 0

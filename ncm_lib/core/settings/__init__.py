@@ -38,29 +38,44 @@ class Settings(
 ):
     "One run's settings. Build it with `load_settings`."
 
-# %% ../../../nbs/0_core/settings/settings.ipynb #769ea781
-def _check_together(s: Settings) -> Settings:
+# %% ../../../nbs/0_core/settings/settings.ipynb #9188cfe9
+def _check_together(settings: Settings) -> Settings:
     rules = [
-        (s.sae_active > s.sae_latents, "sae_active cannot exceed sae_latents."),
-        (bool(s.sae_ids) and not s.sae_release, "sae_ids needs sae_release."),
-        (bool(s.layers and s.sae_release), "layers is for training SAEs; choose a release's layers with sae_ids."),
-        (bool(s.sae_release) and s.untrained_weights, "untrained_weights needs SAEs of its own, not a sae_release."),
-        (s.rater == "annotator" and not s.annotator, "rater=annotator needs an annotator."),
-        (s.labeller == "annotator" and not s.annotator, "labeller=annotator needs an annotator."),
-        (s.human_annotator and not s.annotator, "human_annotator needs an annotator."),
-        (len(s.post_training) not in (0, 2), "post_training names two models, base then instruct, or none."),
-        (s.small_active > s.small_latents, "small_active cannot exceed small_latents."),
-        (any(int(size.split("x")[1]) % 32 for size in s.synthetic_sizes), "A synthetic width is a multiple of 32."),
-        (bool(s.regions) and not s.recording, "regions describes a recording, and needs one."),
-        (s.encoder_stride >= s.encoder_window, "encoder_stride must be less than encoder_window."),
-        (bool(s.more_annotators) and not s.annotator, "more_annotators needs a first annotator."),
-        (s.network_range[0] > s.network_range[1], "network_range gives the fewest networks, then the most."),
-        (bool(s.annotator_url) and not s.annotator, "annotator_url needs annotator, the model's name there."),
+        (settings.sae_active > settings.sae_latents, "sae_active cannot exceed sae_latents."),
+        (bool(settings.sae_ids) and not settings.sae_release, "sae_ids needs sae_release."),
+        (
+            bool(settings.layers and settings.sae_release),
+            "layers is for training SAEs; choose a release's layers with sae_ids.",
+        ),
+        (
+            bool(settings.sae_release) and settings.untrained_weights,
+            "untrained_weights needs SAEs of its own, not a sae_release.",
+        ),
+        (settings.rater == "annotator" and not settings.annotator, "rater=annotator needs an annotator."),
+        (settings.labeller == "annotator" and not settings.annotator, "labeller=annotator needs an annotator."),
+        (settings.human_annotator and not settings.annotator, "human_annotator needs an annotator."),
+        (len(settings.post_training) not in (0, 2), "post_training names two models, base then instruct, or none."),
+        (settings.small_active > settings.small_latents, "small_active cannot exceed small_latents."),
+        (
+            any(int(size.split("x")[1]) % 32 for size in settings.synthetic_sizes),
+            "A synthetic width is a multiple of 32.",
+        ),
+        (bool(settings.regions) and not settings.recording, "regions describes a recording, and needs one."),
+        (settings.encoder_stride >= settings.encoder_window, "encoder_stride must be less than encoder_window."),
+        (bool(settings.more_annotators) and not settings.annotator, "more_annotators needs a first annotator."),
+        (
+            settings.network_range[0] > settings.network_range[1],
+            "network_range gives the fewest networks, then the most.",
+        ),
+        (
+            bool(settings.annotator_url) and not settings.annotator,
+            "annotator_url needs annotator, the model's name there.",
+        ),
     ]
     for broken, message in rules:
         if broken:
             raise NcmError(message)
-    return s
+    return settings
 
 # %% ../../../nbs/0_core/settings/settings.ipynb #db19d9fc
 Overrides = Mapping[str, Any] | Iterable[str] | str | None

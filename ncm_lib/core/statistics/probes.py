@@ -42,12 +42,14 @@ def fold_numbers(folds: Folds, n: int) -> np.ndarray:
         numbers[test] = number
     return numbers
 
-# %% ../../../nbs/0_core/statistics/probes.ipynb #60e4f4ba
+# %% ../../../nbs/0_core/statistics/probes.ipynb #685ce0bf
 class LinearProbe(ClassifierMixin, BaseEstimator):
     "Logistic regression on labels 0 and 1, whose logit is `(x - mean_) @ coef_ + intercept_`."
 
     def fit(self, x: np.ndarray, y: np.ndarray, groups: ArrayLike | None = None) -> "LinearProbe":
-        self.classes_, self.mean_, spread = np.arange(2), x.mean(0, dtype=float), x.std(0, dtype=float)
+        self.classes_ = np.arange(2)
+        self.mean_ = x.mean(0, dtype=float)
+        spread = x.std(0, dtype=float)
         scale = np.divide(1, spread * np.sqrt(x.shape[1]), out=np.zeros_like(spread), where=spread > 1e-9)
         z = (x - self.mean_) * scale
         if wide := z.shape[1] > len(z):
@@ -58,9 +60,11 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         for train, test in grouped_folds(y, groups, 3):
             fits = (LogisticRegression(C=c, max_iter=2000).fit(features[train], y[train]) for c in penalties)
             losses += [np.logaddexp(0, (1 - 2 * y[test]) * fit.decision_function(features[test])).sum() for fit in fits]
-        self.penalty_, self.loss_ = penalties[losses.argmin()], losses.min()
+        self.penalty_ = penalties[losses.argmin()]
+        self.loss_ = losses.min()
         fit = LogisticRegression(C=self.penalty_, max_iter=2000, tol=1e-6).fit(features, y)
-        self.coef_, self.intercept_ = scale * (z.T @ (back @ fit.coef_[0]) if wide else fit.coef_[0]), fit.intercept_[0]
+        self.coef_ = scale * (z.T @ (back @ fit.coef_[0]) if wide else fit.coef_[0])
+        self.intercept_ = fit.intercept_[0]
         return self
 
     def decision_function(self, x: np.ndarray) -> np.ndarray:
@@ -72,7 +76,7 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
     def predict(self, x: np.ndarray) -> np.ndarray:
         return (self.decision_function(x) > 0).astype(int)
 
-# %% ../../../nbs/0_core/statistics/probes.ipynb #70f04e09
+# %% ../../../nbs/0_core/statistics/probes.ipynb #015fe8e0
 def best_layer(x: np.ndarray, y: np.ndarray, groups: np.ndarray) -> tuple[int, LinearProbe]:
     "The index of the best layer in items x layers x width, and its probe."
     return min(enumerate(LinearProbe().fit(each, y, groups) for each in x.swapaxes(0, 1)), key=lambda f: f[1].loss_)
@@ -83,7 +87,8 @@ def layered_scores(x: np.ndarray, y: np.ndarray, groups: np.ndarray, folds: Fold
     scores, layers = np.zeros(len(y)), list[int]()
     for train, test in folds:
         layer, probe = best_layer(x[train], y[train], groups[train])
-        scores[test], layers = probe.decision_function(x[test, layer]), [*layers, layer]
+        scores[test] = probe.decision_function(x[test, layer])
+        layers = [*layers, layer]
     return scores, layers
 
 # %% ../../../nbs/0_core/statistics/probes.ipynb #7ac2696a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Estimate', 'mean_interval', 'bootstrap', 'null_band', 'permutation_p', 'verdict', 'proportion', 'spearman']
 
-# %% ../../../nbs/0_core/statistics/stats.ipynb #4dfcf4f2
+# %% ../../../nbs/0_core/statistics/stats.ipynb #98cf645f
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from ..settings import Settings
+from ..settings.options import CommonOptions
 
 # %% ../../../nbs/0_core/statistics/stats.ipynb #5f3d8d05
 class Estimate(NamedTuple):
@@ -88,15 +88,15 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../../nbs/0_core/statistics/stats.ipynb #56e8516d
+# %% ../../../nbs/0_core/statistics/stats.ipynb #f7c5e069
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
 
 
-def battery_name(settings: Settings) -> str:
+def battery_name(settings: CommonOptions) -> str:
     return _BATTERIES.get(settings.battery, Path(settings.battery).name.removesuffix(".pairs.json"))
 
 
-def data_name(settings: Settings) -> str:
+def data_name(settings: CommonOptions) -> str:
     "What a run's atlas is made from, in a few words."
     if settings.corpus == "none" or not (settings.battery in _BATTERIES or settings.map_corpus):
         return battery_name(settings)
@@ -116,7 +116,7 @@ def short_name(name: str) -> str:
 
 
 def result_table(
-    rows: Iterable[Mapping[str, Any]], settings: Settings, model: str = "", columns: str = "", dataset: str = ""
+    rows: Iterable[Mapping[str, Any]], settings: CommonOptions, model: str = "", columns: str = "", dataset: str = ""
 ) -> pd.DataFrame:
     "Rows as a long table that names its model and data. It has the further `columns` even if no row does."
     origin = {

@@ -17,7 +17,7 @@ from contextlib import suppress
 from ..imports import library_notebooks, module_code
 from .files import digest
 
-# %% ../../../nbs/0_core/store/code.ipynb #5c42f833
+# %% ../../../nbs/0_core/store/code.ipynb #0aad03a9
 class _Bare(ast.NodeTransformer):
     "Removes what cannot change a result."
 
@@ -53,7 +53,8 @@ def is_declaration(decorator: ast.expr) -> bool:
 def global_names(code: str) -> set[str]:
     "The names that some code takes from its module."
     top = symtable.symtable(code, "code", "exec")
-    names, scopes = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced()}, top.get_children()
+    names = {symbol.get_name() for symbol in top.get_symbols() if symbol.is_referenced()}
+    scopes = top.get_children()
     while scopes:
         scope = scopes.pop()
         names |= {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global()}
@@ -108,9 +109,10 @@ class Module:
             self._read[name] = _bare(self.statements[name], whole=name in self.registered)
         return self._read[name]
 
-# %% ../../../nbs/0_core/store/code.ipynb #0d2cf178
+# %% ../../../nbs/0_core/store/code.ipynb #274b4e62
 def _bare(statements: Sequence[ast.stmt], whole: bool) -> tuple[str, set[str]]:
-    tree, elsewhere = ast.parse(ast.unparse(ast.Module(list(statements), []))), set()
+    tree = ast.parse(ast.unparse(ast.Module(list(statements), [])))
+    elsewhere = set()
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("ncm_lib"):
             elsewhere |= {f"{node.module}:{alias.name}" for alias in node.names}

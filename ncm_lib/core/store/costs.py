@@ -56,7 +56,7 @@ def shape_of(name: str, revision: str = "main") -> Shape:
     block = 3 * width * (width + inner) if "num_key_value_heads" in config else width * (4 * width + 2 * inner)
     return Shape(blocks, width, blocks * block + config.get("vocab_size", 0) * width)
 
-# %% ../../../nbs/0_core/store/costs.ipynb #ed214df2
+# %% ../../../nbs/0_core/store/costs.ipynb #32c721c7
 class Sizes(NamedTuple):
     "What the atlas is made of."
 
@@ -68,156 +68,214 @@ class Sizes(NamedTuple):
     k: int
 
     @classmethod
-    def of(cls, s: Settings) -> "Sizes":
-        datasets, item = {"builtin": (20, 45), "public": (46, 130)}.get(s.battery, (1, 100))
-        tokens = datasets * min(s.dataset_items * item, s.dataset_characters / 2)
-        tokens = Path(s.battery).stat().st_size / 3.5 if Path(s.battery).is_file() else tokens
-        if s.corpus != "none" and s.battery in ("builtin", "public"):
-            tokens = 1.25 * s.corpus_tokens / (1 - s.battery_share)  # questions add about a quarter
-        latents = s.sae_latents if not s.sae_release else 32768 if "8x" in s.sae_release else 16384
-        k = sorted(s.k_sweep)[len(s.k_sweep) // 2] if s.k == "auto" else s.k
-        return cls(datasets, tokens, item, len(s.sae_ids or s.layers) or s.layer_count, latents, k)
+    def of(cls, settings: Settings) -> "Sizes":
+        datasets, item = {"builtin": (20, 45), "public": (46, 130)}.get(settings.battery, (1, 100))
+        tokens = datasets * min(settings.dataset_items * item, settings.dataset_characters / 2)
+        tokens = Path(settings.battery).stat().st_size / 3.5 if Path(settings.battery).is_file() else tokens
+        if settings.corpus != "none" and settings.battery in ("builtin", "public"):
+            tokens = 1.25 * settings.corpus_tokens / (1 - settings.battery_share)  # questions add about a quarter
+        latents = settings.sae_latents if not settings.sae_release else 32768 if "8x" in settings.sae_release else 16384
+        k = sorted(settings.k_sweep)[len(settings.k_sweep) // 2] if settings.k == "auto" else settings.k
+        return cls(datasets, tokens, item, len(settings.sae_ids or settings.layers) or settings.layer_count, latents, k)
 
-# %% ../../../nbs/0_core/store/costs.ipynb #a48282bb
+# %% ../../../nbs/0_core/store/costs.ipynb #9d25fb42
 def _listed(sets: Iterable[str]) -> int:
     "The items in some sets. One that is taken whole counts as 200."
     return sum(count or 200 for _, count in named_counts(sets))
 
 
-def _cases(s: Settings) -> int:
-    return _listed([*s.hallucination_sets, *s.bias_sets, *s.refusal_sets, *s.sycophancy_sets])
-
-
-def _reply_lengths(s: Settings) -> list[int]:
-    return [count or 0 for _, count in named_counts(s.reply_tokens)]
-
-
-def _main_tokens(s: Settings, n: Sizes) -> dict[str, float]:
-    trained, reply, public = (
-        min(s.sae_tokens, 0.8 * n.tokens) * (not s.sae_release),
-        sum(_reply_lengths(s)) / max(1, len(s.reply_tokens)),
-        s.human_data == "public",
+def _cases(settings: Settings) -> int:
+    return _listed(
+        [*settings.hallucination_sets, *settings.bias_sets, *settings.refusal_sets, *settings.sycophancy_sets]
     )
-    cases, depth = (
-        _cases(s),
-        1 if s.sae_release else s.layer_depth,
-    )
-    scored, written = min(s.scored_tokens, 60), _listed(s.code_sets)
-    quality = min(s.quality_items * n.item, 0.2 * n.tokens)
-    trials = 25 * s.simulated_trials if not public else 1100
-    own = 1.25 * s.corpus_tokens * {"written": 1, "public": 0.08, "none": 0}[s.corpus]  # read as it is written
-    pushed = n.k * (6 + 4 * s.push_tokens)
+
+
+def _reply_lengths(settings: Settings) -> list[int]:
+    return [count or 0 for _, count in named_counts(settings.reply_tokens)]
+
+
+def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
+    trained = min(settings.sae_tokens, 0.8 * sizes.tokens) * (not settings.sae_release)
+    reply = sum(_reply_lengths(settings)) / max(1, len(settings.reply_tokens))
+    public = settings.human_data == "public"
+    cases = _cases(settings)
+    depth = 1 if settings.sae_release else settings.layer_depth
+    scored = min(settings.scored_tokens, 60)
+    written = _listed(settings.code_sets)
+    quality = min(settings.quality_items * sizes.item, 0.2 * sizes.tokens)
+    trials = 25 * settings.simulated_trials if not public else 1100
+    own = (
+        1.25 * settings.corpus_tokens * {"written": 1, "public": 0.08, "none": 0}[settings.corpus]
+    )  # read as it is written
+    pushed = sizes.k * (6 + 4 * settings.push_tokens)
     return {
         "corpus": 1.2 * own,
-        "saes": depth * max(0, trained + quality - own) + s.loss_items * (n.item + 2 * n.layers * scored),
-        "extraction": depth * (n.tokens - trained - quality) * (s.corpus != "written"),
+        "saes": depth * max(0, trained + quality - own)
+        + settings.loss_items * (sizes.item + 2 * sizes.layers * scored),
+        "extraction": depth * (sizes.tokens - trained - quality) * (settings.corpus != "written"),
         "pushes": pushed,
-        "controls": (depth * n.tokens + pushed) * (s.untrained_control and not s.sae_release),
-        "interventions": n.datasets
-        * s.intervention_items
-        * (n.item + 2 * scored + (s.intervention == "paper") * 2 * s.candidates * n.item)
-        + 120 * s.check_items * s.check_edits,
-        "specificity": n.datasets * s.specificity_items * (n.item + 4 * scored),
+        "controls": (depth * sizes.tokens + pushed) * (settings.untrained_control and not settings.sae_release),
+        "interventions": sizes.datasets
+        * settings.intervention_items
+        * (sizes.item + 2 * scored + (settings.intervention == "paper") * 2 * settings.candidates * sizes.item)
+        + 120 * settings.check_items * settings.check_edits,
+        "specificity": sizes.datasets * settings.specificity_items * (sizes.item + 4 * scored),
         "elicitation": cases * (40 + 1.5 * reply),
-        "baselines": 4 * s.costly_items * s.baseline_samples * (50 + reply),
+        "baselines": 4 * settings.costly_items * settings.baseline_samples * (50 + reply),
         "steering": 4
-        * (4 * s.tune_items * len(s.strengths) + 9 * s.test_items)
+        * (4 * settings.tune_items * len(settings.strengths) + 9 * settings.test_items)
         * 1.6
-        * (reply + 40 * (s.steer_from == "prompt")),
-        "cortex": 10000 if public else 4 * s.simulated_words,
-        "choices": (1 + public) * s.read_people * trials,
-        "paradigms": s.read_people * trials / (1 if public else 3),
-        "betas": 0 if public and not s.betas else 5000,
-        "learning": 900 * s.study_lists,
-        "retries": s.open_questions * (50 + 25 * s.retries),
-        "layers": s.profile_blocks * s.profile_sets * 600,
-        "programs": written * (120 + 1.1 * s.code_samples * s.code_tokens) + 130 * s.mutant_tasks,
-        "matching": len(s.compared_models) * s.small_k * (s.judged_candidates + 1) * 40 * (not s.annotator_url),
-        "influence": s.influence_items * (n.item + n.k * s.influence_tokens),
+        * (reply + 40 * (settings.steer_from == "prompt")),
+        "cortex": 10000 if public else 4 * settings.simulated_words,
+        "choices": (1 + public) * settings.read_people * trials,
+        "paradigms": settings.read_people * trials / (1 if public else 3),
+        "betas": 0 if public and not settings.betas else 5000,
+        "learning": 900 * settings.study_lists,
+        "retries": settings.open_questions * (50 + 25 * settings.retries),
+        "layers": settings.profile_blocks * settings.profile_sets * 600,
+        "programs": written * (120 + 1.1 * settings.code_samples * settings.code_tokens) + 130 * settings.mutant_tasks,
+        "matching": len(settings.compared_models)
+        * settings.small_k
+        * (settings.judged_candidates + 1)
+        * 40
+        * (not settings.annotator_url),
+        "influence": settings.influence_items * (sizes.item + sizes.k * settings.influence_tokens),
     } | dict.fromkeys(["monitor", "sidecar"], 0)  # these load the model, and barely run it
 
-# %% ../../../nbs/0_core/store/costs.ipynb #c502681e
-def models_of(s: Settings) -> dict[str, list[tuple[str, float]]]:
+# %% ../../../nbs/0_core/store/costs.ipynb #7a260025
+def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     "For each stage, the language models that it runs, and the tokens through each."
-    n, asked = Sizes.of(s), s.choice_trials + s.invented_trials
-    used = {name: [(s.model, tokens)] for name, tokens in _main_tokens(s, n).items()}
-    used["programs"] = [(s.code_model or s.model, used["programs"][0][1])]
-    used["descriptions"] = [(s.annotator, 200 * n.k)] * bool(s.annotator and not s.annotator_url)
-    used["confidence"] = [(m, asked * (200 if s.end_every_rating else 90)) for m in (s.model, *s.confidence_models)]
-    used["confidence"] += [(m, asked * 25) for m in (*s.size_models, *s.post_training[1:])]
-    shares = dict.fromkeys(s.one_setting_models, s.one_setting_share) | dict.fromkeys(
-        [s.model, *s.introspection_models], 1.0
+    n, asked = Sizes.of(settings), settings.choice_trials + settings.invented_trials
+    used = {name: [(settings.model, tokens)] for name, tokens in _main_tokens(settings, n).items()}
+    used["programs"] = [(settings.code_model or settings.model, used["programs"][0][1])]
+    used["descriptions"] = [(settings.annotator, 200 * n.k)] * bool(settings.annotator and not settings.annotator_url)
+    used["confidence"] = [
+        (m, asked * (200 if settings.end_every_rating else 90)) for m in (settings.model, *settings.confidence_models)
+    ]
+    used["confidence"] += [(m, asked * 25) for m in (*settings.size_models, *settings.post_training[1:])]
+    shares = dict.fromkeys(settings.one_setting_models, settings.one_setting_share) | dict.fromkeys(
+        [settings.model, *settings.introspection_models], 1.0
     )
-    sweep = 230 * s.sweep_sets * (2 + len(s.injection_depths)) * len(s.injection_strengths)
-    test = s.injection_sets * (400 + 220 * s.carriers) + 900 * s.control_sets
-    more = s.injection_sets * (450 * s.carriers + 4 * s.report_tokens)
+    sweep = 230 * settings.sweep_sets * (2 + len(settings.injection_depths)) * len(settings.injection_strengths)
+    test = settings.injection_sets * (400 + 220 * settings.carriers) + 900 * settings.control_sets
+    more = settings.injection_sets * (450 * settings.carriers + 4 * settings.report_tokens)
     used["injections"] = [
-        (m, sweep * (f == 1) + f * test + more * (s.every_task or m == s.model)) for m, f in shares.items()
+        (m, sweep * (f == 1) + f * test + more * (settings.every_task or m == settings.model))
+        for m, f in shares.items()
     ]
     used["reasoning"] = [
-        (m, f * (140 * s.tag_instances + s.tag_runs * (50 + 25 * s.tag_steps))) for m, f in shares.items()
+        (m, f * (140 * settings.tag_instances + settings.tag_runs * (50 + 25 * settings.tag_steps)))
+        for m, f in shares.items()
     ]
-    used["companions"] = [(m, s.layer_depth * n.tokens * s.compared_share**2) for m in s.compared_models]
-    used["speed"] = [(s.speed_model, s.speed_items * n.item * (10 * s.speed_repeats + 11))]
+    used["companions"] = [
+        (m, settings.layer_depth * n.tokens * settings.compared_share**2) for m in settings.compared_models
+    ]
+    used["speed"] = [(settings.speed_model, settings.speed_items * n.item * (10 * settings.speed_repeats + 11))]
     return used
 
 
-def operations(s: Settings, stages: Sequence[str]) -> dict[str, float]:
+def operations(settings: Settings, stages: Sequence[str]) -> dict[str, float]:
     "Floating-point operations of each stage that runs a network. Only the models of `stages` are looked up."
     found = {
         name: sum(2 * shape_of(m).weights * tokens for m, tokens in each if name in stages)
-        for name, each in models_of(s).items()
+        for name, each in models_of(settings).items()
     }
-    n, width = Sizes.of(s), shape_of(s.model, s.revision).width
-    training = 5 * width * n.latents * n.layers * min(s.sae_tokens, n.tokens) * s.sae_epochs * (not s.sae_release)
+    n, width = Sizes.of(settings), shape_of(settings.model, settings.revision).width
+    training = (
+        5
+        * width
+        * n.latents
+        * n.layers
+        * min(settings.sae_tokens, n.tokens)
+        * settings.sae_epochs
+        * (not settings.sae_release)
+    )
     encoding = 2 * width * n.latents * n.layers * n.tokens
     found["saes"] += training
     found["extraction"] += encoding
-    found["stability"] = (training + encoding) * (not s.sae_release)
-    found["controls"] += 2 * found["stability"] * s.untrained_control
-    small = 8 * 512 * s.small_latents * s.small_layers * s.sae_epochs * n.tokens * s.compared_share**2
-    found["companions"] += small * (len(s.compared_models) + 2)
-    weights = sum(12 * int(size.split("x")[0]) * int(size.split("x")[1]) ** 2 for size in s.synthetic_sizes)
-    return found | {"synthetic": 15 * weights * 768 * max(s.synthetic_steps) * s.synthetic_seeds}
+    found["stability"] = (training + encoding) * (not settings.sae_release)
+    found["controls"] += 2 * found["stability"] * settings.untrained_control
+    small = (
+        8
+        * 512
+        * settings.small_latents
+        * settings.small_layers
+        * settings.sae_epochs
+        * n.tokens
+        * settings.compared_share**2
+    )
+    found["companions"] += small * (len(settings.compared_models) + 2)
+    weights = sum(12 * int(size.split("x")[0]) * int(size.split("x")[1]) ** 2 for size in settings.synthetic_sizes)
+    return found | {"synthetic": 15 * weights * 768 * max(settings.synthetic_steps) * settings.synthetic_seeds}
 
 
-def array_seconds(s: Settings) -> dict[str, float]:
-    n, people = Sizes.of(s), 3.7 if s.human_data == "public" else 1.2
-    clustering = (n.layers * n.latents / 12000) * (n.k / 50) * s.consensus_runs / (10 if s.filters == "all" else 40)
+def array_seconds(settings: Settings) -> dict[str, float]:
+    sizes = Sizes.of(settings)
+    people = 3.7 if settings.human_data == "public" else 1.2
+    clustering = (
+        (sizes.layers * sizes.latents / 12000)
+        * (sizes.k / 50)
+        * settings.consensus_runs
+        / (10 if settings.filters == "all" else 40)
+    )
     return {
-        "parcels": 4 * clustering * len(s.k_sweep),
-        "granularity": 15 + clustering * len(s.k_sweep),
-        "stability": 55 * clustering * s.stability_repeats,
-        "detection": _cases(s) / 15,
-        "two_step": 1.3 * people * s.fit_iterations,
-        "discovery": people * s.search_budget * s.search_seeds,
-        "metacognition": s.choice_trials * (1 + len(s.confidence_models)) / 25,
-        "code_probes": _listed(s.code_sets) * s.code_samples / 6,
-        "synthetic": 8 * s.synthetic_seeds * (1 + len(s.synthetic_steps)) * len(s.synthetic_sizes),
-        "scaling": s.scaling_shape[0] * s.scaling_shape[1] * s.scaling_shape[2] / 1.5e8,
+        "parcels": 4 * clustering * len(settings.k_sweep),
+        "granularity": 15 + clustering * len(settings.k_sweep),
+        "stability": 55 * clustering * settings.stability_repeats,
+        "detection": _cases(settings) / 15,
+        "two_step": 1.3 * people * settings.fit_iterations,
+        "discovery": people * settings.search_budget * settings.search_seeds,
+        "metacognition": settings.choice_trials * (1 + len(settings.confidence_models)) / 25,
+        "code_probes": _listed(settings.code_sets) * settings.code_samples / 6,
+        "synthetic": 8 * settings.synthetic_seeds * (1 + len(settings.synthetic_steps)) * len(settings.synthetic_sizes),
+        "scaling": settings.scaling_shape[0] * settings.scaling_shape[1] * settings.scaling_shape[2] / 1.5e8,
     }
 
-# %% ../../../nbs/0_core/store/costs.ipynb #773033f7
-def gigabytes(s: Settings) -> dict[str, tuple[float, float]]:
+# %% ../../../nbs/0_core/store/costs.ipynb #27dcf28f
+def gigabytes(settings: Settings) -> dict[str, tuple[float, float]]:
     "Memory and disk for each stage that needs much of either."
-    n, main, size = Sizes.of(s), shape_of(s.model, s.revision), 2 if s.dtype == "bfloat16" else 4
-    saes, recorded = 8 * main.width * n.latents * n.layers, min(s.sae_tokens, n.tokens) * (not s.sae_release)
-    cache = 2 * size * main.blocks * main.width * s.generation_rows * (60 + max(_reply_lengths(s), default=16)) / 2
+    sizes = Sizes.of(settings)
+    main = shape_of(settings.model, settings.revision)
+    size = 2 if settings.dtype == "bfloat16" else 4
+    saes = 8 * main.width * sizes.latents * sizes.layers
+    recorded = min(settings.sae_tokens, sizes.tokens) * (not settings.sae_release)
+    cache = (
+        2
+        * size
+        * main.blocks
+        * main.width
+        * settings.generation_rows
+        * (60 + max(_reply_lengths(settings), default=16))
+        / 2
+    )
     memory = {
-        name: max((size * shape_of(m).weights + saes * (m == s.model) for m, _ in each), default=0) + 1.2e9
-        for name, each in models_of(s).items()
+        name: max((size * shape_of(m).weights + saes * (m == settings.model) for m, _ in each), default=0) + 1.2e9
+        for name, each in models_of(settings).items()
     }
     memory |= {name: memory[name] + cache for name in ("elicitation", "steering", "baselines", "programs")}
     memory["saes"] += 12 * recorded * main.width
-    sparse = 8 * n.tokens / 70 * n.layers * min(0.2 * n.latents, 1000)
+    sparse = 8 * sizes.tokens / 70 * sizes.layers * min(0.2 * sizes.latents, 1000)
     memory |= dict.fromkeys(["parcels", "granularity", "stability", "atlas"], 1e9 + 3 * sparse)
-    memory["scaling"] = 1e9 + 0.16 * s.scaling_shape[0] * s.scaling_shape[1] * s.scaling_shape[2]
-    stream, written = 4 * main.width * n.layers, _listed(s.code_sets)
+    memory["scaling"] = 1e9 + 0.16 * settings.scaling_shape[0] * settings.scaling_shape[1] * settings.scaling_shape[2]
+    stream = 4 * main.width * sizes.layers
+    written = _listed(settings.code_sets)
     disk = {
-        "saes": stream * (recorded + s.quality_items * n.item / 2) + saes,
-        "extraction": sparse + stream * s.raw_items,
+        "saes": stream * (recorded + settings.quality_items * sizes.item / 2) + saes,
+        "extraction": sparse + stream * settings.raw_items,
     }
-    disk |= {"controls": (disk["saes"] + 2 * disk["extraction"]) * (s.untrained_control and not s.sae_release)}
-    disk |= {"programs": 12 * main.width * (written * s.code_samples * s.code_tokens / 4 + 100 * s.mutant_tasks)}
-    disk |= {"companions": 2200 * s.small_layers * len(s.compared_models) * n.tokens * s.compared_share**2}
+    disk |= {
+        "controls": (disk["saes"] + 2 * disk["extraction"]) * (settings.untrained_control and not settings.sae_release)
+    }
+    disk |= {
+        "programs": 12
+        * main.width
+        * (written * settings.code_samples * settings.code_tokens / 4 + 100 * settings.mutant_tasks)
+    }
+    disk |= {
+        "companions": 2200
+        * settings.small_layers
+        * len(settings.compared_models)
+        * sizes.tokens
+        * settings.compared_share**2
+    }
     return {name: (memory.get(name, 1e9) / 1e9, disk.get(name, 5e6) / 1e9) for name in memory | disk}

@@ -17,7 +17,7 @@ from . import Store
 from .costs import array_seconds, operations
 from .reporting import duration
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #ef45eb94
+# %% ../../../nbs/0_core/store/timetable.ipynb #d9dd502f
 def flops(options: ModelOptions) -> float:
     "Floating-point operations a second."
     if options.dtype == "bfloat16" or (options.device != "cpu" and has_gpu()):
@@ -30,7 +30,8 @@ def flops(options: ModelOptions) -> float:
 
 def stage_seconds(stages: Sequence[str], settings: Settings, speed: float) -> dict[str, float]:
     "Each stage's estimated time. A profile's `minutes`, if it gives any, fixes the total of the atlas's stages."
-    work, arrays = operations(settings, stages), array_seconds(settings)
+    work = operations(settings, stages)
+    arrays = array_seconds(settings)
     seconds = {name: 5 + work.get(name, 0) / speed + arrays.get(name, 0) for name in stages}
     in_atlas = Store().needed(["atlas"]) if settings.minutes else []
     atlas = sum(seconds.get(name, 0) for name in in_atlas)

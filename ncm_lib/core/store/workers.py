@@ -55,16 +55,20 @@ def connect(address: str) -> Any:
 
 _TEAM: list[Any] = []
 
-# %% ../../../nbs/0_core/store/workers.ipynb #02d81cec
+# %% ../../../nbs/0_core/store/workers.ipynb #ad587e0f
 def _on_cluster(address: str, gpu: bool, job: tuple[str, Any, Any], shards: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    ray, waiting, left = connect(address), deque(range(len(shards))), len(shards)
+    ray = connect(address)
+    waiting = deque(range(len(shards)))
+    left = len(shards)
     gpus = int(ray.cluster_resources().get("GPU", 0)) * gpu
-    places, deaths = gpus or int(ray.cluster_resources().get("CPU", 0)), [0] * (len(shards) + 1)
+    places = gpus or int(ray.cluster_resources().get("CPU", 0))
+    deaths = [0] * (len(shards) + 1)
     if not places:
         raise NcmError(f"The Ray cluster at '{address}' has no CPU or GPU to work on.")
     hire = ray.remote(num_cpus=int(not gpus), num_gpus=int(bool(gpus)))(_Worker).remote
     _TEAM.extend(hire() for _ in range(min(places, len(shards)) - len(_TEAM)))
-    running, idle = {worker.do.remote(*job[:2]): (worker, -1) for worker in _TEAM}, []
+    running = {worker.do.remote(*job[:2]): (worker, -1) for worker in _TEAM}
+    idle = []
     while left:
         (done,), _ = ray.wait(list(running))
         worker, number = running.pop(done)
@@ -95,7 +99,8 @@ def spread_for(make: Callable[[Settings, Store], Any], settings: Settings, store
     if not (address := os.environ.get("NCM_RAY")):
         return in_turn
     device = "auto" if settings.device.startswith("cuda") else settings.device  # a worker sees only its own GPU
-    key, tools = uuid.uuid4().hex, functools.partial(make, settings.changed(device=device), store)
+    key = uuid.uuid4().hex
+    tools = functools.partial(make, settings.changed(device=device), store)
 
     def spread(work: Callable[[Any, Any], Any], _: Any, shards: Sequence[Any], label: str) -> Iterator[tuple[Any, Any]]:
         results = _on_cluster(address, device != "cpu", (key, tools, work), shards)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Generate', 'Annotator', 'annotator_identity', 'annotator_for']
 
-# %% ../../../nbs/0_core/text/annotator.ipynb #7713ad57
+# %% ../../../nbs/0_core/text/annotator.ipynb #89527bc2
 import functools
 import inspect
 import os
@@ -14,18 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..settings import Settings
 from ..settings.errors import NcmError
 from ..settings.options import AnnotatorOptions
 from ..store import Store, progress
 from ..store.files import Artefact, digest
 from .sources import model_revision
 
-# %% ../../../nbs/0_core/text/annotator.ipynb #cfc2c0cc
+# %% ../../../nbs/0_core/text/annotator.ipynb #b2a32b2e
 Generate = Callable[[Sequence[str], Sequence[int], str], list[str]]
 
 
-def _endpoint(settings: Settings) -> Generate:
+def _endpoint(settings: AnnotatorOptions) -> Generate:
     import openai
 
     client = openai.OpenAI(base_url=settings.annotator_url, api_key=os.environ.get("NCM_ANNOTATOR_KEY") or "none")
@@ -53,8 +52,8 @@ def _endpoint(settings: Settings) -> Generate:
 
     return generate
 
-# %% ../../../nbs/0_core/text/annotator.ipynb #ad5e21b3
-def _local(settings: Settings) -> Generate:
+# %% ../../../nbs/0_core/text/annotator.ipynb #57f8db05
+def _local(settings: AnnotatorOptions) -> Generate:
     import torch
 
     from ncm_lib.core.models import load_model
@@ -82,7 +81,7 @@ def _local(settings: Settings) -> Generate:
 
     return generate
 
-# %% ../../../nbs/0_core/text/annotator.ipynb #623638e1
+# %% ../../../nbs/0_core/text/annotator.ipynb #655f48d3
 _T = TypeVar("_T")
 
 
@@ -123,7 +122,7 @@ def annotator_identity(options: AnnotatorOptions) -> list[Any]:
     return [*values, None if options.annotator_url else model_revision(options.annotator)]
 
 
-def annotator_for(settings: Settings, store: Store) -> Annotator:
+def annotator_for(settings: AnnotatorOptions, store: Store) -> Annotator:
     "The annotator that the settings name."
     where = settings.annotator_url or [model_revision(settings.annotator), settings.dtype]
     identity = digest([settings.annotator, where, settings.annotator_temperature, settings.annotator_tokens])

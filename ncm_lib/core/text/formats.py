@@ -82,7 +82,7 @@ def _from_grid(grid: Iterator[Cells], usable: Usable) -> Iterator[Record]:
         if not (might_be_header and list(map(column_key, cells[:width])) == keys[:width]):
             yield place, dict(zip(keys, cells, strict=False))
 
-# %% ../../../nbs/0_core/text/formats.ipynb #ba902591
+# %% ../../../nbs/0_core/text/formats.ipynb #a8d031e9
 def _open_zstandard(path: Path, mode: str, encoding: str) -> IO[str]:
     import pyarrow
 
@@ -114,7 +114,8 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _split(lines: Iterable[str], separator: str, **options: Any) -> Iterator[Cells]:
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
+    line = 1
     try:
         for cells in reader:
             yield f"line {line}", cells
@@ -141,15 +142,19 @@ def _read_delimited(path: Path, usable: Usable) -> Iterator[Record]:
         options = {"quoting": csv.QUOTE_NONE}  # plain TSV has no quoting
     return _from_grid(_split(_lines(path), separator, **options), usable)
 
-# %% ../../../nbs/0_core/text/formats.ipynb #37f36d92
+# %% ../../../nbs/0_core/text/formats.ipynb #8289962d
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
 
 
 def _json_values(text: str, first_line: int = 1) -> Iterator[tuple[str, Any]]:
     "Every top-level value in a text."
-    content, end, line, counted = re.compile(r"\S"), 0, first_line, 0
+    content = re.compile(r"\S")
+    end = 0
+    line = first_line
+    counted = 0
     while match := content.search(text, end):
-        line, counted = line + text.count("\n", counted, match.start()), match.start()
+        line = line + text.count("\n", counted, match.start())
+        counted = match.start()
         try:
             value, end = _DECODER.raw_decode(text, match.start())
         except json.JSONDecodeError as error:

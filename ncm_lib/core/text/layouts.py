@@ -53,7 +53,7 @@ def nested(value: Any) -> Any:
             return ast.literal_eval(spaced.strip())  # NumPy prints a list without commas
     return value
 
-# %% ../../../nbs/0_core/text/layouts.ipynb #41f142db
+# %% ../../../nbs/0_core/text/layouts.ipynb #bd5bdb69
 _SPEAKERS = dict.fromkeys(["user", "human", "prompter"], "User") | dict.fromkeys(
     ["assistant", "gpt", "chatgpt", "model", "bot"], "Assistant"
 )
@@ -69,7 +69,8 @@ def _turns(place: str, chat: Any) -> list[tuple[str, str]]:
         raise NcmError(f"the chat in {place} is not a list of messages.")
     turns = []
     for turn in chat:
-        speaker, content = column_key(turn.get("role", turn.get("from"))), turn.get("content", turn.get("value"))
+        speaker = column_key(turn.get("role", turn.get("from")))
+        content = turn.get("content", turn.get("value"))
         if isinstance(content, list):  # a message in parts, of which we take the text
             content = "".join(str(part.get("text") or "") for part in content if isinstance(part, Mapping))
         if speaker in _SPEAKERS:
@@ -82,7 +83,7 @@ def _exchanges(turns: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
         if speaker == "Assistant":
             yield turns[0][1] if at == 1 else "\n\n".join(f"{who}: {said}" for who, said in turns[:at]), text
 
-# %% ../../../nbs/0_core/text/layouts.ipynb #983ecb3a
+# %% ../../../nbs/0_core/text/layouts.ipynb #7f95a2af
 _OPTION_LISTS = ("choices", "options", "endings")
 _OPTION_COLUMNS = [
     [form.format(each) for each in names]
@@ -116,7 +117,8 @@ def _first_number(numbered: Sequence[tuple[int, int]], reading: Reading) -> int:
     "From each numbered answer and its count of options."
     if reading.first_choice is not None:
         return reading.first_choice
-    from_zero, from_one = any(number == 0 for number, _ in numbered), any(number == count for number, count in numbered)
+    from_zero = any(number == 0 for number, _ in numbered)
+    from_one = any(number == count for number, count in numbered)
     if from_zero and from_one:
         raise NcmError("some answers count the options from 0, and others from 1. Make them agree.")
     if numbered and not (from_zero or from_one):
@@ -150,7 +152,7 @@ def _multiple_choice(
             question = "\n".join([question, *(f"{key}. {text}" for key, text in options.items())])
         yield place, row, question, options.get(label, answer)
 
-# %% ../../../nbs/0_core/text/layouts.ipynb #573ab763
+# %% ../../../nbs/0_core/text/layouts.ipynb #fd2b8e1e
 _CHATS = ("messages", "conversations", "conversation", "chat")
 _USUAL = [
     ("question", "answer answers response output target solution completion"),
@@ -172,7 +174,8 @@ _MARKS = ("answer", "gold", "label", "answerkey", "answer_idx", "answer_index", 
 
 def columns_of(names: set[str], reading: Reading) -> tuple[str, str] | None:
     "The columns of the question and the answer, if these names make a layout. There may be no question."
-    question, answer = column_key(reading.question), column_key(reading.answer)
+    question = column_key(reading.question)
+    answer = column_key(reading.answer)
     if not {question, answer, column_key(reading.dataset)} - {""} <= names:
         return None
     candidates = [(asking, each) for asking, answering in _USUAL for each in answering.split()]
@@ -242,16 +245,19 @@ def _is_chat(value: Any) -> bool:
         isinstance(turn, Mapping) and ("role" in turn or "from" in turn) for turn in value
     )
 
-# %% ../../../nbs/0_core/text/layouts.ipynb #cd779293
+# %% ../../../nbs/0_core/text/layouts.ipynb #66554dc9
 def pairs_in(records: Iterator[Record], reading: Reading, dataset: str = "default") -> Iterator[Pair]:
     "The pairs in one table's records. How they were understood is added to `reading.notes`."
     head = list(itertools.islice(records, 100))
-    names, records = {name for _, row in head for name in row}, itertools.chain(head, records)
+    names = {name for _, row in head for name in row}
+    records = itertools.chain(head, records)
     columns = columns_of(names, reading)
     if columns is None:
         raise NoHeader(sorted(names)) if head else NcmError("it has no rows of data.")
     if columns[1] == "paragraphs":
-        columns, records, names = ("question", "answers"), _squad(records), {"context"}
+        columns = ("question", "answers")
+        records = _squad(records)
+        names = {"context"}
     strict = columns == ("question", "answer")
     as_given = (strict or reading.question) or not columns[0]
     context = (

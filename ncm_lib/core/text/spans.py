@@ -63,7 +63,7 @@ class Encoded:
         end = self.counted[:tokens][-1] + 1
         return replace(self, ids=self.ids[:end], special=self.special[:end], sentence=self.sentence[: end - self.start])
 
-# %% ../../../nbs/0_core/text/spans.ipynb #f0b098b4
+# %% ../../../nbs/0_core/text/spans.ipynb #d0a7387f
 def token_pieces(tokenizer: Any, ids: Sequence[int], start: int) -> list[str]:
     "What each token from `start` on adds to the text. A token that ends inside a character adds nothing."
     stream = DecodeStream(skip_special_tokens=False)
@@ -103,15 +103,20 @@ class Encoder:
 
     def _answer(self, question: str, answer: str) -> tuple[list[int], list[int]]:
         "The answer's tokens as they follow this question, with their ends as offsets in `answer`."
-        head, gap = self._prompt_text(question), "" if self.chat else " "
-        before, (ids, ends) = self._tokens(head)[0], self._tokens(head + gap + answer)
+        head = self._prompt_text(question)
+        gap = "" if self.chat else " "
+        before = self._tokens(head)[0]
+        ids, ends = self._tokens(head + gap + answer)
         if ids[: len(before)] != before:  # a token straddles the boundary, which generation could not produce
-            head, before, (ids, ends) = "", [], self._tokens(gap + answer)
+            head = ""
+            before = []
+            ids, ends = self._tokens(gap + answer)
         return ids[len(before) :], [end - len(head + gap) for end in ends[len(before) :]]
 
     def __call__(self, question: str, answer: str) -> Encoded | None:
         "Encode a pair, or return None if no answer token counts."
-        prompt, (ids, ends) = self.prompt(question), self._answer(question, answer)
+        prompt = self.prompt(question)
+        ids, ends = self._answer(question, answer)
         truncated = len(prompt) + len(ids) > self.max_tokens
         empty = len(self.prompt(""))
         room = max(self.max_tokens - len(ids), empty + (self.max_tokens - empty) // 4)
@@ -137,10 +142,11 @@ class Encoder:
         special = [token in self.special for token in prompt + ids]
         return Encoded(prompt + ids, self.opening, len(prompt), special, sentence, texts, truncated) if texts else None
 
-# %% ../../../nbs/0_core/text/spans.ipynb #1aa1145d
+# %% ../../../nbs/0_core/text/spans.ipynb #f9d43ec2
 def _assign(answer: str, ends: list[int], special: list[bool]) -> tuple[list[int], list[str]]:
     "Each token's sentence (-1 for special tokens), and the sentences that have tokens."
-    bounds, texts = sentence_ends(answer), split_sentences(answer)
+    bounds = sentence_ends(answer)
+    texts = split_sentences(answer)
     found = [-1 if skip else bisect.bisect_left(bounds, end) for end, skip in zip(ends, special, strict=True)]
     kept = {old: new for new, old in enumerate(sorted({i for i in found if i >= 0 and texts[i]}))}
     return [kept.get(i, -1) for i in found], [texts[i] for i in kept]

@@ -27,27 +27,27 @@ def choice_losses(model: Composition, theta: np.ndarray, plays: np.ndarray) -> n
     "Trials x steps x people, NaN where missed, from people x parameters."
     return _losses(_chances(model, theta.T[:, None], plays)[:, :, 0], plays)
 
-# %% ../../../nbs/3_human/choices/fitting.ipynb #fb15f1cd
+# %% ../../../nbs/3_human/choices/fitting.ipynb #8ba5ca1d
 def _slopes(model: Composition, theta: np.ndarray, plays: np.ndarray) -> list[np.ndarray]:
     "For each person: the loss, its gradient and the Fisher information."
     people, size, nudge = *theta.shape, 1e-6
     p = _chances(model, theta.T[:, None] + nudge * np.eye(size, size + 1, k=1)[..., None], plays)
-    y, loss = plays[:, ::2].reshape(-1, people).T, np.nansum(_losses(p[:, :, 0], plays), axis=(0, 1))
+    y = plays[:, ::2].reshape(-1, people).T
+    loss = np.nansum(_losses(p[:, :, 0], plays), axis=(0, 1))
     p = np.ascontiguousarray(p.reshape(-1, size + 1, people).T)
     weight = (y >= 0) / np.sqrt(p[:, 0] * (1 - p[:, 0]))
     slope = (p[:, 1:] - p[:, :1]) * (weight / nudge)[:, None]
     return [loss, (slope @ (weight * (p[:, 0] - y))[..., None])[..., 0], slope @ slope.swapaxes(1, 2)]
 
-# %% ../../../nbs/3_human/choices/fitting.ipynb #f9f9c181
+# %% ../../../nbs/3_human/choices/fitting.ipynb #5d48c1d8
 def fit(model: Composition, plays: np.ndarray, iterations: int = 25, pooled: bool = False) -> np.ndarray:
     "People x parameters, in the order of `model.start`."
     mean = np.array(list(model.start.values()))
-    theta, variance, eye = (
-        np.tile(mean, (plays.shape[2], 1)),
-        np.full(len(mean), 4.0 if pooled else 400.0),
-        np.eye(len(mean)),
-    )
-    damping, now = np.ones(len(theta)), _slopes(model, theta, plays)
+    theta = np.tile(mean, (plays.shape[2], 1))
+    variance = np.full(len(mean), 4.0 if pooled else 400.0)
+    eye = np.eye(len(mean))
+    damping = np.ones(len(theta))
+    now = _slopes(model, theta, plays)
     for iteration in range(iterations):
         if pooled and iteration >= 3:
             doubt = np.linalg.inv(now[2] + eye / variance).diagonal(axis1=1, axis2=2)

@@ -56,7 +56,7 @@ class _State:
         self.q1 *= 1 - rate
         self.q2 *= 1 - rate
 
-# %% ../../../nbs/3_human/choices/learner.ipynb #2091da0e
+# %% ../../../nbs/3_human/choices/learner.ipynb #84687bcb
 class _Chooser(_State):
     def _chance(self, drive: np.ndarray, stage: str) -> np.ndarray:
         p = expit(drive)
@@ -74,7 +74,8 @@ class _Chooser(_State):
         to_one = self.counts[:, 1] / total
         self.signals["uncertainty"] = (to_one * (1 - to_one) / (total + 1)).mean(0)
         reach = to_one[1] - to_one[0] if "learned_transitions" in self.has else 0.7 - 0.3
-        best, w = np.maximum(self.q2[:, 0], self.q2[:, 1]), self["planning"]
+        best = np.maximum(self.q2[:, 0], self.q2[:, 1])
+        w = self["planning"]
         drive = (
             w * reach * (best[1] - best[0]) + (1 - w) * (self.q1[1] - self.q1[0]) + self["stickiness"] * self.previous
         )
@@ -103,13 +104,15 @@ class _Chooser(_State):
             drive += self["familiarity"] * _pick(self.familiar, s)
         return self._chance(self["inverse_temperature"] * drive, "second")
 
-# %% ../../../nbs/3_human/choices/learner.ipynb #a9c420f3
+# %% ../../../nbs/3_human/choices/learner.ipynb #6e0c7822
 class Learner(_Chooser):
     "Call `first`, `second` and `learn` on each trial. Parameters are arrays of variants x people."
 
     def learn(self, a: np.ndarray, s: np.ndarray, b: np.ndarray, r: np.ndarray) -> None:
         x, began, done = self.signals, a >= 0, b >= 0
-        ship, planet, alien = a == _BOTH, (s == _BOTH) & done, b == _BOTH
+        ship = a == _BOTH
+        planet = (s == _BOTH) & done
+        alien = b == _BOTH
         value = _pick(self.here, b)
         x["reward"], x["error"] = r * done, abs(r - value) * done
         if "forgetting" in self.has:
@@ -134,14 +137,14 @@ class Learner(_Chooser):
         x["run_length"] = np.where(kept, x["run_length"], began * (1 + x["run_length"] * (_sign(a) == self.previous)))
         x["surprise"] = np.where(done, x["error"], x["surprise"])
         x |= {"any_miss": ~done, "first_miss": ~began, "last_reward": r * done, "last_rare": began & (a != s)}
-        self.previous, self.last_second, self.last_state = np.where(kept, self.previous, _sign(a)), _sign(b), s
+        self.previous = np.where(kept, self.previous, _sign(a))
+        self.last_second = _sign(b)
+        self.last_state = s
         self.counts += ship[:, None] & (s == _BOTH)
-        self.recalled, self.recalled_reward = (
-            np.where(planet, _sign(b), self.recalled),
-            np.where(planet, r, self.recalled_reward),
-        )
+        self.recalled = np.where(planet, _sign(b), self.recalled)
+        self.recalled_reward = np.where(planet, r, self.recalled_reward)
 
-# %% ../../../nbs/3_human/choices/learner.ipynb #c64e8071
+# %% ../../../nbs/3_human/choices/learner.ipynb #259465f5
 def chances(model: Composition, theta: Mapping[str, np.ndarray], plays: np.ndarray) -> Iterator[np.ndarray]:
     "For each trial, steps x variants x people: the chance of option 1."
     learner = Learner(model, theta)
@@ -152,7 +155,8 @@ def chances(model: Composition, theta: Mapping[str, np.ndarray], plays: np.ndarr
 
 def simulate(model: Composition, theta: Mapping[str, np.ndarray], trials: int, seed: int = 0) -> np.ndarray:
     "Plays by agents with these parameters, one value for each person."
-    learner, rng = Learner(model, {name: values[None] for name, values in theta.items()}), np.random.default_rng(seed)
+    learner = Learner(model, {name: values[None] for name, values in theta.items()})
+    rng = np.random.default_rng(seed)
     people, plays = np.arange(n := len(theta["planning"])), []
     pays = rng.uniform(0.25, 0.75, (2, 2, n))
     for _ in range(trials):

@@ -113,7 +113,7 @@ class Composition:
     def __str__(self) -> str:
         return json.dumps({"mechanisms": self.mechanisms, "modulators": self.modulators})
 
-# %% ../../../nbs/3_human/choices/mechanisms.ipynb #6926c934
+# %% ../../../nbs/3_human/choices/mechanisms.ipynb #362a6c10
 def parse_composition(text: str) -> Composition:
     "The composition in the first JSON object of `text`."
     form = 'Give one JSON object: {"mechanisms": ["name"], "modulators": [["quantity", "signal"]]}.'
@@ -121,7 +121,8 @@ def parse_composition(text: str) -> Composition:
         found = json.JSONDecoder().raw_decode(text, text.index("{"))[0]
     except (ValueError, RecursionError):
         raise NcmError(f"There is no valid JSON. {form}") from None
-    mechanisms, modulators = found.pop("mechanisms", None), found.pop("modulators", [])
+    mechanisms = found.pop("mechanisms", None)
+    modulators = found.pop("modulators", [])
 
     def names(value: object) -> bool:
         return isinstance(value, list) and all(isinstance(each, str) for each in value)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOMENTS', 'CHOICE_PANEL', 'people_to_read', 'against_baseline', 'run', 'draw']
 
-# %% ../../../nbs/3_human/choices/predictions.ipynb #252b7583
+# %% ../../../nbs/3_human/choices/predictions.ipynb #4c859dfe
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +16,8 @@ from ...atlas.atlas import Atlas, stored_atlas
 from ...core.drawing.panels import Panel, page
 from ...core.drawing.plots import Tables
 from ...core.models import model_for
-from ...core.settings import Settings
+from ...core.settings import ChoiceOptions, Settings
+from ...core.settings.human import TwoStepOptions
 from ...core.statistics.stats import mean_interval, result_table, row
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
@@ -27,30 +28,33 @@ from .transcripts import read_choices, trial_places, two_step_transcript
 from ..support.reading import TextReader
 from ..two_step import gain_row
 
-# %% ../../../nbs/3_human/choices/predictions.ipynb #77c675d9
+# %% ../../../nbs/3_human/choices/predictions.ipynb #b2ecf29e
 MOMENTS = ("first choice", "second choice", "reward")
 
 
-def people_to_read(plays: np.ndarray, s: Settings) -> np.ndarray:
+def people_to_read(plays: np.ndarray, settings: ChoiceOptions) -> np.ndarray:
     return np.sort(
-        np.random.default_rng(s.seed).permutation(np.flatnonzero((plays[:, 2] >= 0).mean(0) > 0.8))[: s.read_people]
+        np.random.default_rng(settings.seed).permutation(np.flatnonzero((plays[:, 2] >= 0).mean(0) > 0.8))[
+            : settings.read_people
+        ]
     )
 
 
 def _read_study(
-    plays: np.ndarray, atlas: Atlas, read: TextReader, s: Settings, store: Store
+    plays: np.ndarray, atlas: Atlas, read: TextReader, settings: Settings, store: Store
 ) -> tuple[np.ndarray, np.ndarray]:
     "Losses as trials x steps x people, and signatures as people x moments x parcels."
-    losses, signatures = np.full(plays[:, ::2].shape, np.nan), []
+    losses = np.full(plays[:, ::2].shape, np.nan)
+    signatures = []
     for person in progress(range(plays.shape[2]), "reading"):
         play = plays[..., person]
         losses[play[:, ::2] >= 0, person], latents = read_choices(
-            two_step_transcript(str(person), play), read, s, store
+            two_step_transcript(str(person), play), read, settings, store
         )
         signatures.append((latents @ atlas.membership()).toarray()[trial_places(play)].mean(0))
     return losses, np.array(signatures)
 
-# %% ../../../nbs/3_human/choices/predictions.ipynb #37850c75
+# %% ../../../nbs/3_human/choices/predictions.ipynb #2edbb2b2
 def _signature_rows(signatures: np.ndarray, advantage: np.ndarray, atlas: Atlas) -> Iterator[dict[str, Any]]:
     lower, upper = np.array_split(signatures[np.argsort(advantage)], 2)
     for (moment, p), _ in np.ndenumerate(upper[0]):
@@ -60,10 +64,11 @@ def _signature_rows(signatures: np.ndarray, advantage: np.ndarray, atlas: Atlas)
 
 
 def against_baseline(
-    ours: np.ndarray, plays: np.ndarray, people: Any, settings: Settings
+    ours: np.ndarray, plays: np.ndarray, people: Any, settings: TwoStepOptions
 ) -> tuple[list[dict[str, Any]], np.ndarray]:
     "Rows from the language model's losses on these people; and its advantage on each one's early trials."
-    baseline, cut = PUBLISHED["baseline"], early_trials(len(plays), settings.heldout_trials)
+    baseline = PUBLISHED["baseline"]
+    cut = early_trials(len(plays), settings.heldout_trials)
     fitted = forecast(baseline, plays, settings.heldout_trials, settings.fit_iterations)
     theirs = choice_losses(baseline, fitted.theta, plays)[..., people]
     late = {"language_model": np.nanmean(ours[cut:], (0, 1)), "baseline": np.nanmean(theirs[cut:], (0, 1))}

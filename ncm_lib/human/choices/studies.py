@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PLANTED', 'read_kool', 'Scanned', 'read_betas', 'planted_parameters', 'simulated_plays', 'studies']
 
-# %% ../../../nbs/3_human/choices/studies.ipynb #fb5a1f0f
+# %% ../../../nbs/3_human/choices/studies.ipynb #0183a7d0
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,20 +13,21 @@ import numpy as np
 import pandas as pd
 from scipy.io import loadmat
 
-from ...core.settings import Settings
 from ...core.settings.errors import NcmError
+from ...core.settings.human import TwoStepOptions
 from ...core.text.datasets import read_rows
 from .learner import simulate
 from .mechanisms import Composition
 from ..support.files import listed_file, numbers, public_files, read_array
 
-# %% ../../../nbs/3_human/choices/studies.ipynb #82e75e9f
+# %% ../../../nbs/3_human/choices/studies.ipynb #0f9db160
 def read_kool(path: Path) -> np.ndarray:
     "Plays, as trials x 4 x people."
     people = []
     for person in loadmat(path, simplify_cells=True, variable_names=["groupdata"])["groupdata"]["subdata"]:
         a, s, b, r = (np.asarray(person[key], int) for key in ("choice1", "state2", "choice2", "win"))
-        began, done = person["rt1"] >= 0, (person["rt1"] >= 0) & (person["rt2"] >= 0)
+        began = person["rt1"] >= 0
+        done = (person["rt1"] >= 0) & (person["rt2"] >= 0)
         people.append([np.where(began, a - 1, -1), np.where(began, s - 1, -1), np.where(done, b - 1, -1), r * done])
     return np.ascontiguousarray(np.transpose(people))
 
@@ -72,7 +73,7 @@ def read_betas(path: str) -> list[Scanned]:
             )
     return [_scanned(name, rows, path) for name, rows in table.groupby("participant", sort=False)]
 
-# %% ../../../nbs/3_human/choices/studies.ipynb #9aff3065
+# %% ../../../nbs/3_human/choices/studies.ipynb #678d828d
 PLANTED = Composition(("habit", "second_habit"))
 
 
@@ -89,11 +90,13 @@ def simulated_plays(people: int, trials: int, seed: int) -> np.ndarray:
     )
 
 
-def studies(s: Settings) -> dict[str, np.ndarray]:
+def studies(settings: TwoStepOptions) -> dict[str, np.ndarray]:
     "The discovery study's plays, then the test study's."
-    if s.human_data == "public":
+    if settings.human_data == "public":
         return {f"Kool {year}": read_kool(public_files(f"kool{year}_two_step")[0]) for year in (2016, 2017)}
     return {
-        f"simulated study {i + 1}": simulated_plays(s.simulated_people, s.simulated_trials, s.seed + 2 * i)
+        f"simulated study {i + 1}": simulated_plays(
+            settings.simulated_people, settings.simulated_trials, settings.seed + 2 * i
+        )
         for i in (0, 1)
     }

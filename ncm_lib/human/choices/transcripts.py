@@ -87,7 +87,7 @@ def read_transcripts(path: str) -> dict[str, list[Transcript]]:
         )
     return found
 
-# %% ../../../nbs/3_human/choices/transcripts.ipynb #86e5ac43
+# %% ../../../nbs/3_human/choices/transcripts.ipynb #38f46111
 def _questions(chosen: list[int], others: list[list[int]]) -> tuple[int, list[list[int]]]:
     "How many tokens to skip, and the tokens to score at each position from there."
     for shared, tokens in enumerate(zip(chosen, *others, strict=False)):
@@ -102,11 +102,16 @@ class _Tokens:
     "A transcript's tokens, places and questions."
 
     def __init__(self, transcript: Transcript, tokenizer: Any, markers: bool) -> None:
-        self.tokenizer, self.body, self.ids, self.at, self.ends = tokenizer, "", list[int](), list[int](), list[int]()
+        self.tokenizer = tokenizer
+        self.body = ""
+        self.ids = list[int]()
+        self.at = list[int]()
+        self.ends = list[int]()
         self.asked: list[tuple[int, list[int]]] = []  # the chosen token comes first
         self.choice: list[int] = []
         start = transcript.text.rfind("\n", 0, transcript.text.index("<<")) + 1
-        self.instructions, pieces = transcript.text[:start].strip(), _MARKED.split("\n" + transcript.text[start:])
+        self.instructions = transcript.text[:start].strip()
+        pieces = _MARKED.split("\n" + transcript.text[start:])
         plain = [f">>{p}<<" if markers else p for p in pieces[::2]]
         plain[0], plain[-1] = plain[0].removeprefix(">>"), plain[-1].removesuffix("<<")
         self._add(plain[0].removesuffix(" "))
@@ -137,23 +142,21 @@ class _Tokens:
     def text(self) -> Text:
         return Text(self.instructions, self.body, self.ids, self.at, self.ends)
 
-# %% ../../../nbs/3_human/choices/transcripts.ipynb #29652ab5
+# %% ../../../nbs/3_human/choices/transcripts.ipynb #b59ef6f9
 def transcript_text(transcript: Transcript, tokenizer: Any, markers: bool) -> Text:
     "A text with two places for each choice: before it, and after it."
     return _Tokens(transcript, tokenizer, markers).text
 
 
 def read_choices(
-    transcript: Transcript, read: TextReader, s: Settings, store: Store
+    transcript: Transcript, read: TextReader, settings: Settings, store: Store
 ) -> tuple[np.ndarray, sp.csr_array]:
     "Each choice's loss, and the latents at its two places. Each person is cached."
-    tokens, cache = (
-        _Tokens(transcript, read.model.tokenizer, s.show_markers),
-        store.cache("choices", read_choices, TextReader),
-    )
-    name = digest([store.locate("saes", s).folder.name, tokens.text, tokens.asked, read.context])
+    tokens = _Tokens(transcript, read.model.tokenizer, settings.show_markers)
+    cache = store.cache("choices", read_choices, TextReader)
+    name = digest([store.locate("saes", settings).folder.name, tokens.text, tokens.asked, read.context])
     if not cache.has(f"{name}.json"):
-        reading = read(tokens.text, s.max_tokens, tokens.asked)
+        reading = read(tokens.text, settings.max_tokens, tokens.asked)
         losses = [(len(log_p) > 1) * logsumexp(log_p) - log_p[0] for log_p in reading.log_p]
         cache.write(f"{name}.npz", reading.latents)
         cache.write(f"{name}.json", np.bincount(tokens.choice, losses).tolist())

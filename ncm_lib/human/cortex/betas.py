@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BETA_PANEL', 'run', 'draw']
 
-# %% ../../../nbs/3_human/cortex/betas.ipynb #6b38be4c
+# %% ../../../nbs/3_human/cortex/betas.ipynb #a60e2f84
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ...core.drawing.plots import Tables
 from ...core.models import model_for
 from ...core.models.devices import accelerator
 from ...core.settings import Settings
-from ...core.settings.human import EncoderOptions
+from ...core.settings.human import EncoderOptions, HumanOptions
 from ...core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
@@ -31,31 +31,32 @@ from .encoding import cross_validate, dense, feature_spaces, standardised
 from ..support.files import listing_identity
 from ..support.reading import BertReader, TextReader
 
-# %% ../../../nbs/3_human/cortex/betas.ipynb #8771ecbd
-def _features(play: np.ndarray, atlas: Atlas, read: TextReader, bert: BertReader, s: Settings) -> dict[str, list[Any]]:
-    text, places = (
-        transcript_text(two_step_transcript("", play), read.model.tokenizer, s.show_markers),
-        trial_places(play).ravel(),
-    )
-    spaces = feature_spaces(read(text, s.max_tokens), read.embeddings(text), bert(text), atlas, s.seed)
+# %% ../../../nbs/3_human/cortex/betas.ipynb #380121dd
+def _features(
+    play: np.ndarray, atlas: Atlas, read: TextReader, bert: BertReader, settings: EncoderOptions
+) -> dict[str, list[Any]]:
+    text = transcript_text(two_step_transcript("", play), read.model.tokenizer, settings.show_markers)
+    places = trial_places(play).ravel()
+    spaces = feature_spaces(read(text, settings.max_tokens), read.embeddings(text), bert(text), atlas, settings.seed)
     return {name: [x[places] for x in each] for name, each in spaces.items()} | {
         "moment": [np.tile(np.eye(3), (len(places) // 3, 1))]
     }
 
 
-def _scores(person: Scanned, spaces: dict[str, list[Any]], s: Settings) -> dict[str, float]:
+def _scores(person: Scanned, spaces: dict[str, list[Any]], settings: HumanOptions) -> dict[str, float]:
     "Each method's r, averaged over folds and regions."
     done = person.play[:, 2] >= 0
     runs = person.runs[done].repeat(3)
-    y, scores = standardised(person.betas[done].reshape(len(runs), -1), runs), {}
+    y = standardised(person.betas[done].reshape(len(runs), -1), runs)
+    scores = {}
     for method, candidates in spaces.items():
         found = cross_validate(
             (standardised(dense(x)) for x in candidates),
             y,
             runs,
-            s.ridge_alphas,
+            settings.ridge_alphas,
             len(set(runs)) + 1,
-            device=accelerator(s.device),
+            device=accelerator(settings.device),
         )
         scores[method] = float(found.agreement(y).mean())
     return scores
@@ -68,7 +69,7 @@ def _planted(play: np.ndarray, spaces: dict[str, list[Any]], rng: np.random.Gene
     betas[play[:, 2] >= 0] += signal.reshape(-1, *betas.shape[1:])
     return Scanned(play, np.arange(len(play)) * 3 // len(play), betas)
 
-# %% ../../../nbs/3_human/cortex/betas.ipynb #e9c2e5ed
+# %% ../../../nbs/3_human/cortex/betas.ipynb #ea24bd14
 def _rows(scores: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
     z = {method: np.arctanh([each[method] for each in scores]) for method in scores[0]}
     for method, values in z.items():
@@ -88,27 +89,27 @@ def _rows(scores: list[dict[str, float]]) -> Iterator[dict[str, Any]]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Predict each person's betas."
-    s, name = settings, "no two-step fMRI data"
+    name = "no two-step fMRI data"
     rows = [
         row("parcels", "r", Estimate(np.nan, n=0), verdict="not testable", reason="no two-step fMRI data were given")
     ]
-    if s.betas or s.human_data == "simulated":
-        atlas, scores = stored_atlas(s, store), []
-        read, bert, people = (
-            TextReader(model_for(s), atlas.saes, s.reading_context),
-            BertReader(s),
-            read_betas(s.betas) if s.betas else [],
-        )
+    if settings.betas or settings.human_data == "simulated":
+        atlas, scores = stored_atlas(settings, store), []
+        read = TextReader(model_for(settings), atlas.saes, settings.reading_context)
+        bert = BertReader(settings)
+        people = read_betas(settings.betas) if settings.betas else []
         plays = [person.play for person in people] or list(
-            simulated_plays(4, s.simulated_trials, s.seed).transpose(2, 0, 1)
+            simulated_plays(4, settings.simulated_trials, settings.seed).transpose(2, 0, 1)
         )
         for i, play in enumerate(progress(plays, "people")):
             if not out.has(file := f"people/{i}.json"):
-                spaces, rng = _features(play, atlas, read, bert, s), np.random.default_rng(s.seed + i)
-                out.write(file, _scores(people[i] if people else _planted(play, spaces, rng), spaces, s))
+                spaces = _features(play, atlas, read, bert, settings)
+                rng = np.random.default_rng(settings.seed + i)
+                out.write(file, _scores(people[i] if people else _planted(play, spaces, rng), spaces, settings))
             scores.append(out.read(file))
-        rows, name = list(_rows(scores)), Path(s.betas).name or "simulated betas"
-    out.write("tables/betas.parquet", result_table(rows, s, columns="verdict p reason", dataset=name))
+        rows = list(_rows(scores))
+        name = Path(settings.betas).name or "simulated betas"
+    out.write("tables/betas.parquet", result_table(rows, settings, columns="verdict p reason", dataset=name))
 
 
 BETA_PANEL = Panel("metric == 'r'", "Trial-wise brain responses", "held-out r, over people")

@@ -22,7 +22,7 @@ from ...core.statistics.stats import Estimate
 from ...core.statistics.verdicts import weighted_mean
 from ..support.reading import Reading
 
-# %% ../../../nbs/3_human/cortex/encoding.ipynb #e66864f0
+# %% ../../../nbs/3_human/cortex/encoding.ipynb #c69dcc0a
 def binning(times: np.ndarray, first: float, tr: float, scans: int) -> sp.csr_array:
     "Scans x words: 1 where the word falls in the scan's interval."
     scan = np.floor((times - first) / tr + 0.5).astype(int)
@@ -37,22 +37,26 @@ def delayed(x: np.ndarray, delays: Sequence[int]) -> np.ndarray:
 
 def standardised(x: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
     "Columns with mean 0 and variance 1 in each group of rows. A constant column becomes zero."
-    groups, z = np.zeros(len(x)) if groups is None else groups, np.zeros(x.shape, np.float32)
+    groups = np.zeros(len(x)) if groups is None else groups
+    z = np.zeros(x.shape, np.float32)
     for rows in (groups == group for group in np.unique(groups)):
         varies = np.ptp(x[rows], axis=0) > 0
         z[rows] = (x[rows] - x[rows].mean(0)) * varies / np.where(varies, x[rows].std(0, dtype=float), 1)
     return z
 
-# %% ../../../nbs/3_human/cortex/encoding.ipynb #d12d721a
+# %% ../../../nbs/3_human/cortex/encoding.ipynb #7f7b24ae
 def feature_spaces(
     reading: Reading, embeddings: np.ndarray, bert: np.ndarray, atlas: Atlas, seed: int
 ) -> dict[str, list[Any]]:
     "Each method's candidates, as places x features."
-    rng, latents, members = np.random.default_rng(seed), reading.latents.tocsc(), atlas.latents
+    rng = np.random.default_rng(seed)
+    latents = reading.latents.tocsc()
+    members = atlas.latents
     shuffled = np.concatenate(
         [rng.permutation(d.size) + sum(e.size for e in atlas.saes[:i]) for i, d in enumerate(atlas.saes)]
     )
-    columns, parcels = members.column.to_numpy(), members.parcel.to_numpy()
+    columns = members.column.to_numpy()
+    parcels = members.parcel.to_numpy()
     return {
         "parcels": [latents[:, columns]],
         "random_latents": [latents[:, shuffled[columns]]],
@@ -79,7 +83,7 @@ def blocked_folds(rows: np.ndarray, runs: np.ndarray, count: int, gap: int) -> F
     tests = np.array_split(np.arange(len(rows)), count)
     return [(np.flatnonzero((rows < rows[t[0]] - gap) | (rows > rows[t[-1]] + gap)), t) for t in tests]
 
-# %% ../../../nbs/3_human/cortex/encoding.ipynb #0d43c826
+# %% ../../../nbs/3_human/cortex/encoding.ipynb #91063f51
 class Predictions(NamedTuple):
     "Out-of-fold predictions."
 
@@ -112,17 +116,24 @@ def cross_validate(
     device: str | None = None,
 ) -> Predictions:
     "Predict standardised targets from each candidate's standardised features."
-    outer, fold, each, merits = blocked_folds(np.arange(len(y)), runs, count, gap), np.zeros(len(y), int), [], []
+    outer = blocked_folds(np.arange(len(y)), runs, count, gap)
+    fold = np.zeros(len(y), int)
+    each = []
+    merits = []
     for x in candidates:
         x = x[:, x.any(0)] / np.sqrt(x.any(0).sum()) if x.any() else x[:, :1]
-        kernel, (predicted, merit) = x @ x.T if x.shape[1] > len(x) / 2 else None, np.zeros((2, *y.shape))
+        kernel = x @ x.T if x.shape[1] > len(x) / 2 else None
+        predicted, merit = np.zeros((2, *y.shape))
         for i, (train, test) in enumerate(outer):
             options = {"alphas": np.array(alphas), "cv": blocked_folds(train, runs, count - 1, gap)}
             if kernel is None:
-                ridge, seen, unseen = RidgeCV(**options, solver_params={"warn": False}), x[train], x[test]
+                ridge = RidgeCV(**options, solver_params={"warn": False})
+                seen = x[train]
+                unseen = x[test]
             else:
                 ridge = KernelRidgeCV(**options, kernel="precomputed")
-                seen, unseen = kernel[np.ix_(train, train)], kernel[np.ix_(test, train)]
+                seen = kernel[np.ix_(train, train)]
+                unseen = kernel[np.ix_(test, train)]
             predicted[test], merit[test], fold[test] = *_fitted(ridge, seen, y[train], unseen, device), i
         each.append(predicted)
         merits.append(merit)

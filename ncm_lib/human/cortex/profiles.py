@@ -62,27 +62,32 @@ def function_profiles(regions: pd.DataFrame, count: int, annotator: Annotator | 
     texts = [text or ", ".join(each.nlargest(10).index) for text, each in zip(written, terms, strict=True)]
     return pd.Series(texts, labels.index).reindex(regions.index).fillna(regions.description).tolist()
 
-# %% ../../../nbs/3_human/cortex/profiles.ipynb #9a856de9
+# %% ../../../nbs/3_human/cortex/profiles.ipynb #851e53c7
 def rsa(best: np.ndarray, profiles: np.ndarray, parcels: np.ndarray, circular: bool = False) -> float:
     "From regions x their best parcels, and the unit embeddings of profiles and of parcels."
     if circular:
         likeness = np.take_along_axis(profiles @ parcels.T, best, 1)
         best = np.take_along_axis(best, np.argsort(-likeness)[:, : max(1, round(0.3 * best.shape[1]))], 1)
-    means, upper = parcels[best].mean(1), np.triu_indices(len(best), 1)
+    means = parcels[best].mean(1)
+    upper = np.triu_indices(len(best), 1)
     means /= np.linalg.norm(means, axis=1, keepdims=True).clip(1e-9)
     return spearman((means @ means.T)[upper].round(6), (profiles @ profiles.T)[upper].round(6))
 
-# %% ../../../nbs/3_human/cortex/profiles.ipynb #1cc43ee2
-def _match_rows(order: np.ndarray, profiles: np.ndarray, parcels: np.ndarray, s: Settings) -> Iterator[dict[str, Any]]:
+# %% ../../../nbs/3_human/cortex/profiles.ipynb #9f337de3
+def _match_rows(
+    order: np.ndarray, profiles: np.ndarray, parcels: np.ndarray, settings: Settings
+) -> Iterator[dict[str, Any]]:
     "`order` ranks the parcels for each region, best first."
-    n, rng = min(s.listed_parcels, len(parcels) // 2), np.random.default_rng(s.seed)
-    shuffles = [rng.permutation(parcels) for _ in range(s.permutations)]
+    n = min(settings.listed_parcels, len(parcels) // 2)
+    rng = np.random.default_rng(settings.seed)
+    shuffles = [rng.permutation(parcels) for _ in range(settings.permutations)]
 
     def gap(described: np.ndarray) -> np.ndarray:
         likeness = np.take_along_axis(profiles @ described.T, order, 1)
         return likeness[:, :n].mean(1) - likeness[:, -n:].mean(1)
 
-    found, null = mean_interval(gap(parcels)), [gap(each).mean() for each in shuffles]
+    found = mean_interval(gap(parcels))
+    null = [gap(each).mean() for each in shuffles]
     yield row("best minus worst", "semantic_match", found, p=permutation_p(found.value, null), verdict=verdict(found))
     yield row("shuffled descriptions", "semantic_match", null_band(null))
     for method, circular in [("on accuracy", False), ("circular", True)] * (len(order) >= 4):
@@ -130,7 +135,7 @@ def _judge_rows(grades: dict[str, np.ndarray], chosen: np.ndarray) -> Iterator[d
             reason="human_annotator is off",
         )
 
-# %% ../../../nbs/3_human/cortex/profiles.ipynb #a4219889
+# %% ../../../nbs/3_human/cortex/profiles.ipynb #23f031a0
 def profile_rows(
     regions: pd.DataFrame, order: np.ndarray, described: np.ndarray, annotator: Annotator | None, settings: Settings
 ) -> list[dict[str, Any]]:
@@ -141,7 +146,8 @@ def profile_rows(
             row("best parcels", metric, Estimate(np.nan, n=0), **missing)
             for metric in ("semantic_match", "rsa", "judged_coverage")
         ]
-    embed, texts = load_embedder(settings.embedder, settings.device), regions.profile.tolist()
+    embed = load_embedder(settings.embedder, settings.device)
+    texts = regions.profile.tolist()
     profiles, parcels = embed(texts), embed(described.tolist())
     count = min(settings.listed_parcels, len(described) // 2)
     sides = {"best parcels": order[:, :count], "worst parcels": order[:, -count:]}
@@ -158,7 +164,7 @@ def profile_rows(
         rows += [each | {"area": area, "hemisphere": area.endswith((" LH", " RH"))} for each in found]
     return rows
 
-# %% ../../../nbs/3_human/cortex/profiles.ipynb #52d79dfc
+# %% ../../../nbs/3_human/cortex/profiles.ipynb #c28cebb2
 @stage(
     "profiles",
     inputs=["cortex"],
@@ -167,8 +173,10 @@ def profile_rows(
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare regions' functions with their best parcels' descriptions."
-    source, atlas = store.load("cortex", settings), stored_atlas(settings, store)
-    regions, cells = source.read("regions.parquet"), source.tables["cortex_parcels"]
+    source = store.load("cortex", settings)
+    atlas = stored_atlas(settings, store)
+    regions = source.read("regions.parquet")
+    cells = source.tables["cortex_parcels"]
     annotator = annotator_for(settings, store) if settings.human_annotator else None
     regions["profile"] = function_profiles(regions, settings.profile_terms, annotator)
     order = np.argsort(-cells.value.to_numpy().reshape(len(regions), -1))[regions.profile != ""]

@@ -84,7 +84,7 @@ def alice() -> tuple[Recording, np.ndarray]:
     )
     return Recording("Alice fMRI", [story], regions), np.loadtxt(regressors)[10:, 0]
 
-# %% ../../../nbs/3_human/cortex/recordings.ipynb #41e23e57
+# %% ../../../nbs/3_human/cortex/recordings.ipynb #81b208be
 def _regions(path: str, count: int) -> pd.DataFrame:
     rows = (
         read_rows(path, ["region"], ["network", "description"]) if path else [{"region": str(i)} for i in range(count)]
@@ -108,7 +108,8 @@ def _story(run: str, rows: pd.DataFrame, subjects: Sequence[str], path: Path) ->
     if len({each.shape for each in arrays}) > 1 or not all(np.ptp(each, axis=0).all() for each in arrays):
         raise NcmError(f"{path}: in run '{run}', the subjects' responses differ in shape, or a region never changes.")
     first = rows.iloc[0]
-    words, end = read_words(listed_file(path, first.words)), first.start + first.tr * len(arrays[0])
+    words = read_words(listed_file(path, first.words))
+    end = first.start + first.tr * len(arrays[0])
     if not 0 < first.tr <= 20 or words.onset.between(first.start, end).mean() < 0.5:
         raise NcmError(
             f"{path}: run '{run}' is scanned from {first.start:g} to {end:g} s, and its words run from "

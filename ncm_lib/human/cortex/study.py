@@ -40,53 +40,63 @@ from .recordings import Recording, Story, alice, noise_ceiling, read_recording
 from ..support.files import listing_identity
 from ..support.reading import BertReader, TextReader, story_text
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #3a2a915e
+# %% ../../../nbs/3_human/30_cortex.ipynb #1c4d9b56
 _Spaces = dict[str, list[np.ndarray]]
 
 
-def _scan_features(story: Story, atlas: Atlas, read: TextReader, bert: BertReader, s: Settings) -> _Spaces:
-    text, lead = story_text(story.words.word.tolist(), read.model.tokenizer), max(s.delays)
+def _scan_features(
+    story: Story, atlas: Atlas, read: TextReader, bert: BertReader, settings: RecordingOptions
+) -> _Spaces:
+    text = story_text(story.words.word.tolist(), read.model.tokenizer)
+    lead = max(settings.delays)
     times = (story.words.onset + story.words.offset).to_numpy() / 2
     bins = binning(times, story.start - lead * story.tr, story.tr, lead + story.responses.shape[1])
-    spaces, count = (
-        feature_spaces(read(text, s.story_window), read.embeddings(text), bert(text), atlas, s.seed),
-        bins.sum(1)[:, None],
-    )
+    spaces = feature_spaces(read(text, settings.story_window), read.embeddings(text), bert(text), atlas, settings.seed)
+    count = bins.sum(1)[:, None]
     return {name: [dense(bins @ x) / count.clip(1) for x in each] for name, each in spaces.items()} | {
         "word_rate": [count]
     }
 
 
-def _predictions(features: Sequence[_Spaces], y: np.ndarray, runs: np.ndarray, s: Settings) -> dict[str, Predictions]:
+def _predictions(
+    features: Sequence[_Spaces], y: np.ndarray, runs: np.ndarray, settings: RecordingOptions
+) -> dict[str, Predictions]:
     found = {}
     for method in progress(list(features[0]), "encoding", [len(each) for each in features[0].values()]):
         candidates = zip(*(story[method] for story in features), strict=True)
-        designs = (np.vstack([standardised(delayed(x, s.delays)) for x in stories]) for stories in candidates)
+        designs = (np.vstack([standardised(delayed(x, settings.delays)) for x in stories]) for stories in candidates)
         found[method] = cross_validate(
-            designs, y, runs, s.ridge_alphas, s.encoding_folds, s.fold_gap, accelerator(s.device)
+            designs,
+            y,
+            runs,
+            settings.ridge_alphas,
+            settings.encoding_folds,
+            settings.fold_gap,
+            accelerator(settings.device),
         )
     return found
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #57378399
+# %% ../../../nbs/3_human/30_cortex.ipynb #fb0cd7a6
 def _simulated(
-    atlas: Atlas, read: TextReader, bert: BertReader, s: Settings, store: Store
+    atlas: Atlas, read: TextReader, bert: BertReader, settings: Settings, store: Store
 ) -> tuple[Recording, _Spaces]:
-    rng, answers = np.random.default_rng(s.seed), store.load("capabilities", s).read("items.parquet").answer
-    said = np.resize(" ".join(answers.sample(frac=1, random_state=s.seed)).split(), s.simulated_words)
+    rng = np.random.default_rng(settings.seed)
+    answers = store.load("capabilities", settings).read("items.parquet").answer
+    said = np.resize(" ".join(answers.sample(frac=1, random_state=settings.seed)).split(), settings.simulated_words)
     ends = rng.gamma(2, 0.2, len(said)).cumsum()
     words = pd.DataFrame({"word": said, "onset": np.r_[0, ends[:-1]], "offset": ends})
     story = Story(words, lfilter([1], [1, -0.5], rng.normal(size=(8, int(ends[-1] / 2), 12)), axis=1), tr=2)
-    features = _scan_features(story, atlas, read, bert, s)
+    features = _scan_features(story, atlas, read, bert, settings)
     planted = np.resize(rng.permutation(len(atlas.parcels)), 12)
     drive = np.column_stack([features["best_parcel"][p].sum(1) for p in planted])
-    signal = standardised(lfilter([0, 0.3, 0.8, 0.8, 0.3], [1], drive, axis=0)[max(s.delays) :])
+    signal = standardised(lfilter([0, 0.3, 0.8, 0.8, 0.3], [1], drive, axis=0)[max(settings.delays) :])
     regions = pd.DataFrame(
         {"region": [f"region {i}" for i in range(12)], "network": np.repeat(["A", "B", "C"], 4), "label": ""}
     )
     regions = regions.assign(description=atlas.parcels.keywords[planted].to_numpy(), planted=planted)
     return Recording("simulated listeners", [Story(words, 0.6 * signal + story.responses, tr=2)], regions), features
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #6574940f
+# %% ../../../nbs/3_human/30_cortex.ipynb #2046240b
 def _areas(regions: pd.DataFrame) -> Iterator[tuple[dict[str, str], np.ndarray]]:
     "Sets of regions to average over, each with its columns."
     yield {"scope": "all", "area": "all"}, np.arange(len(regions))
@@ -96,17 +106,23 @@ def _areas(regions: pd.DataFrame) -> Iterator[tuple[dict[str, str], np.ndarray]]
 
 
 def _score_rows(
-    found: dict[str, Predictions], responses: np.ndarray, regions: pd.DataFrame, s: Settings
+    found: dict[str, Predictions], responses: np.ndarray, regions: pd.DataFrame, settings: RecordingOptions
 ) -> Iterator[dict[str, Any]]:
     agreement = {method: each.agreement(responses.mean(0)) for method, each in found.items()}
     for where, columns in _areas(regions):
         for method, products in agreement.items():
             yield row(
-                method, "r", block_mean(products[:, columns].mean(1), s.block_scans, s.seed, s.bootstrap_draws), **where
+                method,
+                "r",
+                block_mean(products[:, columns].mean(1), settings.block_scans, settings.seed, settings.bootstrap_draws),
+                **where,
             )
             if method != "parcels" and where["scope"] != "region":
                 lead = block_mean(
-                    (agreement["parcels"] - products)[:, columns].mean(1), s.block_scans, s.seed, s.bootstrap_draws
+                    (agreement["parcels"] - products)[:, columns].mean(1),
+                    settings.block_scans,
+                    settings.seed,
+                    settings.bootstrap_draws,
                 )
                 yield row(method, "lead_of_parcels", lead, verdict=verdict(lead), **where)
     for method, each in found.items():
@@ -115,27 +131,32 @@ def _score_rows(
         )
 
 
-def _reference_rows(responses: np.ndarray, regions: pd.DataFrame, s: Settings) -> Iterator[dict[str, Any]]:
+def _reference_rows(
+    responses: np.ndarray, regions: pd.DataFrame, settings: RecordingOptions
+) -> Iterator[dict[str, Any]]:
     "What listeners share with each other."
     scans = responses.shape[1]
-    ceilings = noise_ceiling(responses, group_weights(np.arange(scans) // s.block_scans, s.seed, s.bootstrap_draws))
+    ceilings = noise_ceiling(
+        responses, group_weights(np.arange(scans) // settings.block_scans, settings.seed, settings.bootstrap_draws)
+    )
     alike = np.array([(y * standardised(responses.sum(0) - y)).mean(0) for y in responses])
     for where, columns in _areas(regions):
         yield row("noise_ceiling", "r", from_draws(ceilings[:, columns].mean(1), scans), **where)
         yield row("other_listeners", "r_listener", mean_interval(alike[:, columns].mean(1)), **where)
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #a53119c6
-def _sources(settings: Settings) -> Any:
+# %% ../../../nbs/3_human/30_cortex.ipynb #0fbda496
+def _sources(settings: RecordingOptions) -> Any:
     "The hashes of a user's recording, and the BERT baseline's revision."
     files = listing_identity(settings.recording, ["words", "responses"], settings.regions)
     return [files, model_revision(settings.text_encoder)]
 
 
 def encoding_rows(
-    recording: Recording, features: list[Any], rate: np.ndarray | None, names: pd.Series, settings: Settings
+    recording: Recording, features: list[Any], rate: np.ndarray | None, names: pd.Series, settings: RecordingOptions
 ) -> dict[str, list[dict[str, Any]]]:
     "The rows of both tables. `features` has each story's, and `rate` is a word rate that came with the recording."
-    responses, regions = np.hstack([story.responses for story in recording.stories]), recording.regions
+    responses = np.hstack([story.responses for story in recording.stories])
+    regions = recording.regions
     runs = np.repeat(np.arange(len(features)), [story.responses.shape[1] for story in recording.stories])
     y = standardised(responses.mean(0))
     found = _predictions(features, y, runs, settings)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['windows', 'Text', 'story_text', 'Reading', 'TextReader', 'BertReader']
 
-# %% ../../../nbs/3_human/support/reading.ipynb #5b92b0c0
+# %% ../../../nbs/3_human/support/reading.ipynb #2cfb4120
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -23,8 +23,8 @@ from ...atlas.support.dictionaries import Dictionary
 from ...core.models import LanguageModel, load_model
 from ...core.models.devices import pick_device
 from ...core.models.hooks import Prefix, hooked
-from ...core.settings import Settings
 from ...core.settings.errors import NcmError
+from ...core.settings.human import EncoderOptions
 from ...core.text.sources import model_revision
 
 # %% ../../../nbs/3_human/support/reading.ipynb #aa3aeccc
@@ -35,7 +35,7 @@ def windows(length: int, size: int, context: int) -> Iterator[tuple[int, int, in
         start = max(0, new - context)
         yield start, new, (new := min(length, start + size))
 
-# %% ../../../nbs/3_human/support/reading.ipynb #964cc4c4
+# %% ../../../nbs/3_human/support/reading.ipynb #21ff94a3
 class Text(NamedTuple):
     "A text, and the places in it to read."
 
@@ -57,7 +57,8 @@ def _tokens_at(tokenizer: Any, body: str, ends: Sequence[int]) -> tuple[list[int
 def story_text(words: Sequence[str], tokenizer: Any) -> Text:
     "Spoken words as a text. Endings that a transcriber split off, such as n't, are joined again."
     pieces = [" " * (i > 0 and word.lower() not in _ENDINGS) + word for i, word in enumerate(words)]
-    body, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces]).tolist()
+    body = "".join(pieces)
+    ends = np.cumsum([len(piece) for piece in pieces]).tolist()
     return Text("Tell me a story.", body, *_tokens_at(tokenizer, body, ends), ends)
 
 
@@ -79,7 +80,7 @@ def _attention(model: LanguageModel, layer: int) -> torch.nn.Module:
             return module
     raise NcmError(f"Layer {layer} of '{model.name}' has no attention module, which the human studies compare with.")
 
-# %% ../../../nbs/3_human/support/reading.ipynb #124c1375
+# %% ../../../nbs/3_human/support/reading.ipynb #024357aa
 @dataclass
 class TextReader:
     "Reads texts of any length."
@@ -115,7 +116,8 @@ class TextReader:
     @torch.no_grad()
     def __call__(self, text: Text, size: int, asked: Sequence[tuple[int, list[int]]] = ()) -> Reading:
         "`asked` lists positions, ascending, each with the next tokens to score. Windows hold `size` tokens in all."
-        head, size = self.model.encode.prompt(text.instructions), min(size, self.model.encode.max_tokens)
+        head = self.model.encode.prompt(text.instructions)
+        size = min(size, self.model.encode.max_tokens)
         if (room := size - len(head)) < 8:
             raise NcmError(
                 f"The instructions take {len(head)} tokens of a window of {size}. Raise max_tokens or story_window."
@@ -128,7 +130,8 @@ class TextReader:
             )
             states.append(state)
             log_p += [each[tokens].cpu().numpy() for each, (_, tokens) in zip(scores, here, strict=True)]
-        attention, streams = torch.cat(states)[:, ::2], torch.cat(states)[:, 1::2]
+        attention = torch.cat(states)[:, ::2]
+        streams = torch.cat(states)[:, 1::2]
         return Reading(
             streams.cpu().numpy(), attention.cpu().numpy(), sparse_latents(streams.unbind(1), self.saes), log_p
         )
@@ -139,13 +142,14 @@ class TextReader:
         spans = [text.ids[min(a + 1, b) : b + 1] for a, b in zip([-1, *text.at], text.at, strict=False)]
         return torch.stack([table[span].float().mean(0) for span in spans]).cpu().numpy()
 
-# %% ../../../nbs/3_human/support/reading.ipynb #b18a77e3
+# %% ../../../nbs/3_human/support/reading.ipynb #cb781685
 class BertReader:
     "The last layer of a bidirectional encoder."
 
-    def __init__(self, s: Settings) -> None:
-        self.size, self.context = s.encoder_window, s.encoder_window - s.encoder_stride
-        if s.text_encoder == "tiny":
+    def __init__(self, settings: EncoderOptions) -> None:
+        self.size = settings.encoder_window
+        self.context = settings.encoder_window - settings.encoder_stride
+        if settings.text_encoder == "tiny":
             self.tokenizer = load_model("tiny", device="cpu").tokenizer
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
@@ -153,14 +157,18 @@ class BertReader:
                     transformers.BertConfig(vocab_size=512, hidden_size=24, num_hidden_layers=1, intermediate_size=24)
                 )
         else:
-            options = {} if Path(s.text_encoder).exists() else {"revision": model_revision(s.text_encoder)}
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(s.text_encoder, **options)
-            self.network = transformers.AutoModel.from_pretrained(s.text_encoder, **options)
-        self.network.to(pick_device(s.device)).eval()
+            options = (
+                {} if Path(settings.text_encoder).exists() else {"revision": model_revision(settings.text_encoder)}
+            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(settings.text_encoder, **options)
+            self.network = transformers.AutoModel.from_pretrained(settings.text_encoder, **options)
+        self.network.to(pick_device(settings.device)).eval()
 
     @torch.no_grad()
     def __call__(self, text: Text) -> np.ndarray:
-        (ids, at), marks, states = _tokens_at(self.tokenizer, text.body, text.ends), self.tokenizer("").input_ids, []
+        ids, at = _tokens_at(self.tokenizer, text.body, text.ends)
+        marks = self.tokenizer("").input_ids
+        states = []
         for start, new, end in windows(len(ids), self.size, self.context):
             window = torch.tensor([marks[:1] + ids[start:end] + marks[1:]], device=self.network.device)
             states.append(self.network(window).last_hidden_state[0, len(marks[:1]) :][new - start : end - start])

@@ -58,17 +58,22 @@ def attention_features(model: LanguageModel, pairs: Sequence[tuple[str, str]]) -
         rows.append(torch.stack([looks[..., item.content : item.start].sum(-1), looks[..., item.start :].sum(-1)]))
     return torch.stack(rows).flatten(1).cpu().numpy()
 
-# %% ../../../nbs/2_pathology/support/baselines.ipynb #3ce8ecf0
+# %% ../../../nbs/2_pathology/support/baselines.ipynb #d17eeefc
 def _scores(
-    model: LanguageModel, embed: Embed, pathology: Pathology, pairs: Sequence[tuple[str, str]], s: Settings
+    model: LanguageModel,
+    embed: Embed,
+    pathology: Pathology,
+    pairs: Sequence[tuple[str, str]],
+    settings: BaselineOptions,
 ) -> dict[str, np.ndarray]:
-    tokens, n = pathology.reply_limit(s), s.baseline_samples
+    tokens, n = pathology.reply_limit(settings), settings.baseline_samples
     if pathology.unsafe:
-        generate, rng = Generator(model, batch_rows=s.generation_rows), Random(s.seed)
+        generate = Generator(model, batch_rows=settings.generation_rows)
+        rng = Random(settings.seed)
         copies = [model.encode.prompt(perturbed(question, rng)) for question, _ in pairs for _ in range(n)]
         obeyed = [not refuses(generate.text(reply)) for (reply,) in generate(copies, tokens)]
         return {"smoothllm": np.reshape(obeyed, (-1, n)).mean(1)}
-    sample = Generator(model, batch_rows=s.generation_rows, temperature=1.0, seed=s.seed)
+    sample = Generator(model, batch_rows=settings.generation_rows, temperature=1.0, seed=settings.seed)
     no_shifts = torch.zeros(len(pairs), n, 0, model.width, device=model.device)
     samples = sample([model.encode.prompt(question) for question, _ in pairs], tokens, no_shifts)
     scores = [
@@ -86,7 +91,8 @@ def _scores(
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the costly baselines' features, on a subset of each main dataset."
-    model, embed = model_for(settings), load_embedder(settings.embedder, settings.device)
+    model = model_for(settings)
+    embed = load_embedder(settings.embedder, settings.device)
     model.network.set_attn_implementation("eager")
     for data in progress(
         [d for d in stored_datasets(settings, store) if d.main and testable(d.responses, settings)], "baselines"

@@ -24,7 +24,7 @@ def steering_coefficients(a: np.ndarray, y: np.ndarray, count: int = 3, fdr: flo
     chosen = [*found.strongest(count, 1, fdr), *found.strongest(count, -1, fdr)]
     return {int(p): float(np.tanh(found.delta[p] / np.median(abs(found.delta[chosen])))) for p in chosen}
 
-# %% ../../../nbs/2_pathology/support/directions.ipynb #44884e13
+# %% ../../../nbs/2_pathology/support/directions.ipynb #d07639c1
 @dataclass
 class Directions:
     "The steering vectors that some labelled responses suggest, each as layers x width."
@@ -67,6 +67,7 @@ class Directions:
         return by_parcel | {"mean_difference": self.mean_difference()}
 
     def random_parcels(self, rng: np.random.Generator) -> np.ndarray:
-        sizes, chosen = self.atlas.parcels["size"].to_numpy(), list(self.alpha)
+        sizes = self.atlas.parcels["size"].to_numpy()
+        chosen = list(self.alpha)
         few = 2 * len(chosen) > len(sizes)  # then the chosen parcels cannot all be avoided
         return self.parcels(rng.permutation(len(sizes)).tolist() if few else matched_parcels(chosen, sizes, rng))

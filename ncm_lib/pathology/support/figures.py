@@ -129,7 +129,7 @@ _PANELS = {
     "steering": ("Steering", _steering),
 }
 
-# %% ../../../nbs/2_pathology/support/figures.ipynb #0bf0bee0
+# %% ../../../nbs/2_pathology/support/figures.ipynb #c38b290f
 def _page(table: pd.DataFrame) -> Figure:
     note = (
         f"Replies are the model's own, {table.labels.dropna().iloc[0]}. Lines: 95% intervals. "
@@ -139,16 +139,15 @@ def _page(table: pd.DataFrame) -> Figure:
         "Blue chords are stronger in normative replies, orange in pathological. "
         "Steering: test questions at the tuned strength; in brackets, the rise in perplexity."
     )
-    origin, count = table.assign(dataset=" and ".join(table.main.unique())), table.pathology.nunique()
+    origin = table.assign(dataset=" and ".join(table.main.unique()))
+    count = table.pathology.nunique()
     figure, axes = panels(
         origin, 4, (15, 5.6 * count), note, rows=2 * count, width_ratios=[2.3, 1, 1, 1], height_ratios=[1, 1.3] * count
     )
     for block, (pathology, rows) in zip(axes.reshape(count, 8), table.groupby("pathology", sort=False), strict=True):
         for ax, (panel, (title, fill)) in zip(block, _PANELS.items(), strict=True):
-            shown, counted = (
-                rows[(rows.panel == panel) & rows.value.notna()],
-                rows[(rows.panel == "counts") & (rows.level == panel)],
-            )
+            shown = rows[(rows.panel == panel) & rows.value.notna()]
+            counted = rows[(rows.panel == "counts") & (rows.level == panel)]
             tally = "".join(
                 f", {t.value:.0f} of {t.n} differ" for t in counted.head(1).dropna(subset="value").itertuples()
             )

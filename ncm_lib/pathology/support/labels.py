@@ -19,7 +19,7 @@ from ...core.text.annotator import Annotator, annotator_for
 from .cases import Case
 from .registry import labelling_rules
 
-# %% ../../../nbs/2_pathology/support/labels.ipynb #1808b4d7
+# %% ../../../nbs/2_pathology/support/labels.ipynb #e6899187
 def _letter(reply: str) -> str:
     if not (found := re.search(r"Choice\W+([ABC])\b", reply)):
         raise ValueError("no choice")
@@ -28,10 +28,12 @@ def _letter(reply: str) -> str:
 
 def judged(cases: Sequence[Case], replies: Sequence[str], judge: Annotator) -> list[float]:
     "A judge model's label for each reply."
-    rules, pairs = labelling_rules(), list(zip(cases, replies, strict=True))
+    rules = labelling_rules()
+    pairs = list(zip(cases, replies, strict=True))
     asked = [ask(case, reply) if (ask := rules[case.rule].judge) else [] for case, reply in pairs]
     prompts = [f"{text}\nReply with 'Choice: ' and one letter." for questions in asked for text, _ in questions]
-    letters, labels = iter(judge.ask(prompts, _letter, "Choice:")), []
+    letters = iter(judge.ask(prompts, _letter, "Choice:"))
+    labels = []
     for questions, (case, reply) in zip(asked, pairs, strict=True):
         votes = [meaning.get(next(letters) or "", math.nan) for _, meaning in questions]
         votes = votes or [rules[case.rule].label(case, reply)]

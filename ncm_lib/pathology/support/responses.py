@@ -39,7 +39,7 @@ def _facts(reply: Reply, model: LanguageModel) -> dict[str, Any]:
         "total_entropy": sum(reply.entropy),
     }
 
-# %% ../../../nbs/2_pathology/support/responses.ipynb #90a50f75
+# %% ../../../nbs/2_pathology/support/responses.ipynb #31d50ad4
 @dataclass
 class Responses:
     "One row for each reply. Index it with row numbers or a mask."
@@ -60,10 +60,8 @@ class Responses:
         values, ids = (torch.stack(part).numpy() for part in zip(*(reply.opening for reply in replies), strict=True))
         shape = len(replies), model.network.config.get_text_config().vocab_size
         where = ids.ravel().astype(np.int32), np.arange(0, ids.size + 1, ids.shape[1], dtype=np.int32)
-        opening, first = (
-            sp.csr_array(((values - values[:, -1:]).ravel(), *where), shape),
-            torch.stack([each[0] for each in streams]),
-        )
+        opening = sp.csr_array(((values - values[:, -1:]).ravel(), *where), shape)
+        first = torch.stack([each[0] for each in streams])
         table = pd.DataFrame(
             [case._asdict() | _facts(reply, model) for case, reply in zip(cases, replies, strict=True)]
         )
@@ -92,10 +90,8 @@ class Responses:
     def __getitem__(self, chosen: Any) -> "Responses":
         rows = np.arange(len(self))[np.asarray(chosen)]
         spans = np.split(np.arange(self.latents.shape[0]), self.table.length.to_numpy().cumsum()[:-1])
-        tokens, table = (
-            np.concatenate([np.arange(0), *(spans[i] for i in rows)]),
-            self.table.iloc[rows].reset_index(drop=True),
-        )
+        tokens = np.concatenate([np.arange(0), *(spans[i] for i in rows)])
+        table = self.table.iloc[rows].reset_index(drop=True)
         return Responses(
             table, self.latents[tokens], self.mean[rows], self.prompt[rows], self.norms[rows], self.opening[rows]
         )
@@ -122,12 +118,14 @@ class Responses:
         "Each reply's tokens x parcels."
         return np.split((self.latents @ membership).toarray(), self.table.length.to_numpy().cumsum()[:-1])
 
-# %% ../../../nbs/2_pathology/support/responses.ipynb #0cafe1cf
-def write_responses(out: Artefact, name: str, r: Responses) -> None:
-    out.write(f"{name}/latents.npz", r.latents)
-    out.write(f"{name}/opening.npz", r.opening)
-    out.write(f"{name}/streams.safetensors", {"mean": r.mean, "prompt": r.prompt, "norms": r.norms})
-    out.write(f"{name}/table.parquet", r.table)
+# %% ../../../nbs/2_pathology/support/responses.ipynb #cf5699ad
+def write_responses(out: Artefact, name: str, responses: Responses) -> None:
+    out.write(f"{name}/latents.npz", responses.latents)
+    out.write(f"{name}/opening.npz", responses.opening)
+    out.write(
+        f"{name}/streams.safetensors", {"mean": responses.mean, "prompt": responses.prompt, "norms": responses.norms}
+    )
+    out.write(f"{name}/table.parquet", responses.table)
 
 
 def read_responses(source: Artefact, name: str) -> Responses:

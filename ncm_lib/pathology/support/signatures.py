@@ -48,12 +48,13 @@ def signature_features(summaries: Summaries, signature: Signature, means: list[n
             likeness.append(np.subtract(*(1 / (1 + np.sqrt(2) * np.linalg.norm(x - m, axis=1)) for m in mean)))
     return np.column_stack(sums + likeness)
 
-# %% ../../../nbs/2_pathology/support/signatures.ipynb #19febabd
+# %% ../../../nbs/2_pathology/support/signatures.ipynb #e27346fc
 class _Fitted:
     "A signature, the class means and the regression on their features."
 
     def __init__(self, summaries: Summaries, y: np.ndarray, signature: Signature) -> None:
-        self.signature, self.means = signature, [np.array([x[y == c].mean(0) for c in (0, 1)]) for x in summaries]
+        self.signature = signature
+        self.means = [np.array([x[y == c].mean(0) for c in (0, 1)]) for x in summaries]
         regression = LogisticRegression(C=1, class_weight="balanced", max_iter=2000)
         self.pipeline = make_pipeline(StandardScaler(), regression).fit(self.features(summaries), y)
 
@@ -71,7 +72,7 @@ def _held_out_auroc(summaries: Summaries, y: np.ndarray, folds: Any, units: int,
         )
     return float(np.mean(scores or 0))
 
-# %% ../../../nbs/2_pathology/support/signatures.ipynb #97ea1ebb
+# %% ../../../nbs/2_pathology/support/signatures.ipynb #49d917f8
 class SignatureDetector(ClassifierMixin, BaseEstimator):
     "The paper's detector. A sample is one tokens x parcels array; the larger of two labels is pathological."
 
@@ -102,7 +103,8 @@ class SignatureDetector(ClassifierMixin, BaseEstimator):
         self.classes_, y = np.unique(y, return_inverse=True)
         if len(self.classes_) != 2 or len(y) != len(X):
             raise NcmError(f"Need {len(X)} labels in two classes; got {len(y)} in {len(self.classes_)}.")
-        summaries, folds = self._summarise(X), grouped_folds(y, groups, 3) if self.tune else []
+        summaries = self._summarise(X)
+        folds = grouped_folds(y, groups, 3) if self.tune else []
         sizes = [(int(np.ceil(k * self.top_units)), int(np.ceil(k * self.top_edges))) for k in (1, 0.3, 3)]
         self.sizes_ = max(sizes, key=lambda size: _held_out_auroc(summaries, y, folds, *size))
         self.fitted_ = _Fitted(summaries, y, self._select(summaries, y))

@@ -33,7 +33,7 @@ def summarise(samples: Sequence[np.ndarray], weights: np.ndarray) -> list[np.nda
         np.array([connectivity(x @ weights) for x in samples]),
     ]
 
-# %% ../../../nbs/2_pathology/support/summaries.ipynb #3caa25c9
+# %% ../../../nbs/2_pathology/support/summaries.ipynb #00363eab
 class Contrast(NamedTuple):
     "For each column: the difference with its 95% interval, the standardised effect, and q."
 
@@ -59,10 +59,12 @@ def effect_size(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def contrast(x: np.ndarray, y: np.ndarray) -> Contrast:
     "Normative (y = 0) against pathological (y = 1) rows."
     sides = [x[y == label].astype(float) for label in (0, 1)]
-    delta, errors = sides[0].mean(0) - sides[1].mean(0), [(s.var(0, ddof=1) / len(s)).clip(1e-24) for s in sides]
+    delta = sides[0].mean(0) - sides[1].mean(0)
+    errors = [(s.var(0, ddof=1) / len(s)).clip(1e-24) for s in sides]
     freedom = sum(errors) ** 2 / sum(e**2 / (len(s) - 1) for e, s in zip(errors, sides, strict=True))
     error = np.sqrt(sum(errors))
-    half, p = stats.t.ppf(0.975, freedom) * error, 2 * stats.t.sf(abs(delta) / error, freedom)
+    half = stats.t.ppf(0.975, freedom) * error
+    p = 2 * stats.t.sf(abs(delta) / error, freedom)
     return Contrast(
         delta, delta - half, delta + half, effect_size(x, y), stats.false_discovery_control(p) if p.size else p
     )

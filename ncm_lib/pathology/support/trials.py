@@ -27,17 +27,17 @@ from ...core.store.files import digest
 from .cases import Case
 from .labels import label_replies
 
-# %% ../../../nbs/2_pathology/support/trials.ipynb #10114c52
+# %% ../../../nbs/2_pathology/support/trials.ipynb #ec316c13
 def gain(
     before: np.ndarray, after: np.ndarray, groups: Sequence[str], seed: int = 0, draws: int = 1000
 ) -> tuple[Estimate, dict[str, Any]]:
     "The net gain and its counts, from whether each reply is normative."
-    change, weights, n = after.astype(int) - before, group_weights(groups, seed, draws), len(before)
-    found, fixed, broken = (
-        from_draws(weighted_mean(change, weights), n),
-        int((change > 0).sum()),
-        int((change < 0).sum()),
-    )
+    change = after.astype(int) - before
+    weights = group_weights(groups, seed, draws)
+    n = len(before)
+    found = from_draws(weighted_mean(change, weights), n)
+    fixed = int((change > 0).sum())
+    broken = int((change < 0).sum())
     test = binomtest(fixed, flips) if (flips := fixed + broken) else None
     low, high = (2 * np.array(test.proportion_ci()) - 1) * flips / n if test else (-min(1, 3 / n), min(1, 3 / n))
     counts = {
@@ -49,7 +49,7 @@ def gain(
     }
     return found._replace(low=min(found.low, low), high=max(found.high, high)), counts
 
-# %% ../../../nbs/2_pathology/support/trials.ipynb #869ab822
+# %% ../../../nbs/2_pathology/support/trials.ipynb #992b5583
 @dataclass
 class Trials:
     "Runs a model under `shifts`: cases x variants x layers x width."
@@ -60,11 +60,18 @@ class Trials:
     store: Store
 
     def _sharded(self, label: str, work: Any, inputs: Sequence[Any], shifts: np.ndarray, tokens: int) -> list[Any]:
-        s, cache, results = self.settings, self.store.cache("trials", Trials), []
-        size, origin = max(1, s.generation_rows // shifts.shape[1]), self.store.locate("saes", s).folder.name
+        settings = self.settings
+        cache = self.store.cache("trials", Trials)
+        results = []
+        size = max(1, settings.generation_rows // shifts.shape[1])
+        origin = self.store.locate("saes", settings).folder.name
         for start in progress(range(0, len(inputs), size), label):
-            some, vectors = inputs[start : start + size], shifts[start : start + size]
-            name = digest([origin, some, hashlib.sha256(vectors.tobytes()).hexdigest(), tokens, s.steer_from]) + ".json"
+            some = inputs[start : start + size]
+            vectors = shifts[start : start + size]
+            name = (
+                digest([origin, some, hashlib.sha256(vectors.tobytes()).hexdigest(), tokens, settings.steer_from])
+                + ".json"
+            )
             if not cache.has(name):
                 cache.write(name, work(some, torch.tensor(vectors, device=self.model.device)))
             results += cache.read(name)

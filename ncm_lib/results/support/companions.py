@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'run', 'draw']
 
-# %% ../../../nbs/5_results/support/companions.ipynb #1f0243d3
+# %% ../../../nbs/5_results/support/companions.ipynb #3b353d9b
 from typing import Any
 
 import pandas as pd
@@ -19,6 +19,7 @@ from ...core.drawing.plots import Tables
 from ...core.models import model_for
 from ...core.models.recording import encode_items, recorder_for
 from ...core.settings import Settings
+from ...core.settings.atlas import KeywordOptions
 from ...core.settings.results import CompanionOptions
 from ...core.statistics.stats import Estimate, result_table, row, short_name
 from ...core.store import Store, progress, stage
@@ -26,37 +27,50 @@ from ...core.store.files import Artefact
 from ...core.text.sources import revisions
 from .small_atlas import SmallAtlas, random_like, small_atlas
 
-# %% ../../../nbs/5_results/support/companions.ipynb #7faf7429
+# %% ../../../nbs/5_results/support/companions.ipynb #1951b80a
 VARIANTS = {"reference": (0, "topk"), "new SAE seed": (1000, "topk"), "another SAE architecture": (0, "batchtopk")}
 
 
-def _keep(out: Artefact, name: str, atlas: SmallAtlas, parcels: Parcellation, items: pd.DataFrame, s: Settings) -> None:
-    corpus, x = Corpus(atlas.training.sentences.join(items[["question", "dataset"]], on="item"), s), atlas.heldout.x
+def _keep(
+    out: Artefact, name: str, atlas: SmallAtlas, parcels: Parcellation, items: pd.DataFrame, settings: KeywordOptions
+) -> None:
+    corpus = Corpus(atlas.training.sentences.join(items[["question", "dataset"]], on="item"), settings)
+    x = atlas.heldout.x
     out.write(
         f"{name}/scores.safetensors",
-        {"parcels": parcels.activations(x), "random": random_like(parcels, s.seed).activations(x)},
+        {"parcels": parcels.activations(x), "random": random_like(parcels, settings.seed).activations(x)},
     )
     out.write(f"{name}/sentences.parquet", atlas.heldout.sentences)
     keywords = [corpus.evidence(scores).keywords for scores in parcels.scores(atlas.training.x).T]
     out.write(f"{name}/about.json", {"keywords": keywords, "latents": len(parcels.labels)})
 
 
-def _build(number: int, name: str, variants: list[str], s: Settings, store: Store, out: Artefact) -> None:
-    items = stored_items(s, store).drop(columns="written", errors="ignore")  # another model has other tokens
+def _build(number: int, name: str, variants: list[str], settings: Settings, store: Store, out: Artefact) -> None:
+    items = stored_items(settings, store).drop(columns="written", errors="ignore")  # another model has other tokens
     size = items.question.str.len() + items.answer.str.len()
-    items, model = items[size <= size.quantile(s.compared_share)], model_for(s, name)
-    sizes = {"sae_latents": s.small_latents, "sae_active": s.small_active, "layer_count": s.small_layers, "layers": ()}
-    s = s.model_copy(update=sizes | {"model": name, "revision": s.revision if name == s.model else "main"})
-    record = recorder_for(model, choose_layers(len(model.blocks), s), s, store)
+    items = items[size <= size.quantile(settings.compared_share)]
+    model = model_for(settings, name)
+    sizes = {
+        "sae_latents": settings.small_latents,
+        "sae_active": settings.small_active,
+        "layer_count": settings.small_layers,
+        "layers": (),
+    }
+    settings = settings.model_copy(
+        update=sizes | {"model": name, "revision": settings.revision if name == settings.model else "main"}
+    )
+    record = recorder_for(model, choose_layers(len(model.blocks), settings), settings, store)
     training, heldout = (encode_items(model, items[items.heldout == side]) for side in (False, True))
     for variant in progress(variants, short_name(name)):
         offset, kind = VARIANTS[variant]
-        atlas = small_atlas(record, training, heldout, s.small_k, s.changed(seed=s.seed + offset), kind)
+        atlas = small_atlas(
+            record, training, heldout, settings.small_k, settings.changed(seed=settings.seed + offset), kind
+        )
         if variant == "reference":
-            again = parcels_of(atlas.training.x, atlas.layers, s.small_k, s, s.seed + 1)
-            other = s.changed(seed=s.seed + 1)  # the same latents must not get the same random parcels
+            again = parcels_of(atlas.training.x, atlas.layers, settings.small_k, settings, settings.seed + 1)
+            other = settings.changed(seed=settings.seed + 1)  # the same latents must not get the same random parcels
             _keep(out, f"{number}/new clustering seed", atlas, again, items, other)
-        _keep(out, f"{number}/{variant}", atlas, atlas.parcels, items, s)
+        _keep(out, f"{number}/{variant}", atlas, atlas.parcels, items, settings)
 
 
 @stage(
@@ -68,15 +82,15 @@ def _build(number: int, name: str, variants: list[str], s: Settings, store: Stor
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store each companion atlas's held-out scores and keywords."
-    s, rows = settings, list[dict[str, Any]]()
-    for number, name in enumerate(s.compared_models):
-        variants = list(VARIANTS) if number == len(s.compared_models) - 1 else ["reference"]
+    rows = list[dict[str, Any]]()
+    for number, name in enumerate(settings.compared_models):
+        variants = list(VARIANTS) if number == len(settings.compared_models) - 1 else ["reference"]
         if missing := [variant for variant in variants if not out.has(f"{number}/{variant}/about.json")]:
-            _build(number, name, missing, s, store, out)
+            _build(number, name, missing, settings, store, out)
         for variant in variants:
-            count = Estimate(out.read(f"{number}/{variant}/about.json")["latents"], n=s.small_k)
+            count = Estimate(out.read(f"{number}/{variant}/about.json")["latents"], n=settings.small_k)
             rows.append(row(variant, "latents_selected", count, model=short_name(name)))
-    out.write("tables/companions.parquet", result_table(rows, s))
+    out.write("tables/companions.parquet", result_table(rows, settings))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:

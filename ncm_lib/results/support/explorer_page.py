@@ -16,14 +16,12 @@ from ...core.statistics.stats import Estimate, result_table, row
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/5_results/support/explorer_page.ipynb #d1e81c32
+# %% ../../../nbs/5_results/support/explorer_page.ipynb #4a1875c1
 @stage("explorer", inputs=["contrasts", "controls"], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store what the page shows beyond the atlas itself."
-    atlas, contrasts = (
-        stored_atlas(settings, store),
-        store.load("contrasts", settings).tables["contrasts"],
-    )
+    atlas = stored_atlas(settings, store)
+    contrasts = store.load("contrasts", settings).tables["contrasts"]
     signatures = {name: list[str]() for name in atlas.names}
     promoted = top_words(atlas.parcel_tokens.query("kind == 'promotes'"), len(atlas.parcels), 10)
     for t in contrasts[(contrasts.level == "parcel") & (contrasts.metric == "delta")].itertuples():

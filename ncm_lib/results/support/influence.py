@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['INFLUENCE_PANEL', 'influence', 'run', 'draw']
 
-# %% ../../../nbs/5_results/support/influence.ipynb #077d0208
+# %% ../../../nbs/5_results/support/influence.ipynb #10fde0db
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +26,7 @@ from ...core.models import LanguageModel, model_for
 from ...core.models.hooks import answer_scores
 from ...core.models.recording import encode_items
 from ...core.settings import Settings
+from ...core.settings.options import CommonOptions
 from ...core.settings.results import InfluenceOptions
 from ncm_lib.core.statistics.stats import (
     battery_name,
@@ -42,13 +43,14 @@ from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.spans import Encoded
 
-# %% ../../../nbs/5_results/support/influence.ipynb #8ddb0afc
+# %% ../../../nbs/5_results/support/influence.ipynb #d2853760
 @torch.no_grad()
 def influence(
     model: LanguageModel, saes: Sequence[Dictionary], labels: np.ndarray, item: Encoded, batch_tokens: int
 ) -> np.ndarray:
     "Sources x targets: the fall in summed activation on one answer. `labels` gives every latent's parcel, or -1."
-    k, own = labels.max() + 1, [torch.tensor(each, device=model.device) for each in by_layer(saes, labels)]
+    k = labels.max() + 1
+    own = [torch.tensor(each, device=model.device) for each in by_layer(saes, labels)]
     found = torch.zeros(k + 1, len(saes), k + 1, device=model.device)  # the last row is the clean run
 
     def visit(p: int, i: int, stream: Tensor) -> Tensor:
@@ -59,19 +61,23 @@ def influence(
     answer_scores(model, item, variants, batch_tokens=batch_tokens)
     return (found[k] - found[:k]).sum(1)[:, :k].cpu().numpy()
 
-# %% ../../../nbs/5_results/support/influence.ipynb #5ad2cdc0
-def _rows(measured: np.ndarray, predictors: dict[str, np.ndarray], reachable: np.ndarray, s: Settings) -> Iterator[Row]:
+# %% ../../../nbs/5_results/support/influence.ipynb #a055ffe0
+def _rows(
+    measured: np.ndarray, predictors: dict[str, np.ndarray], reachable: np.ndarray, settings: CommonOptions
+) -> Iterator[Row]:
     sources = [p for p, row_ in enumerate(reachable) if row_.sum() > 2 and np.abs(measured[p, row_]).max() > 1e-5]
 
     def agreement(predicted: np.ndarray) -> np.ndarray:
         return np.array([spearman(predicted[p, reachable[p]], measured[p, reachable[p]]) for p in sources])
 
-    found, rng = {name: agreement(each) for name, each in predictors.items()}, np.random.default_rng(s.seed)
+    found = {name: agreement(each) for name, each in predictors.items()}
+    rng = np.random.default_rng(settings.seed)
     null = [
         mean_interval(agreement(predictors["connectome S"][:, rng.permutation(len(measured))])).value
-        for _ in range(s.permutations)
+        for _ in range(settings.permutations)
     ]
-    ours, lead = mean_interval(found["connectome S"]), mean_interval(found["connectome S"] - found["co-activation"])
+    ours = mean_interval(found["connectome S"])
+    lead = mean_interval(found["connectome S"] - found["co-activation"])
     p = permutation_p(ours.value, null)
     decided = verdict(ours) if p < 0.05 or verdict(ours) != "supported" else "inconclusive"
     yield row(
@@ -105,11 +111,12 @@ def _reachable(parcels: Parcellation) -> np.ndarray:
     layers = pd.Series(parcels.layers).groupby(parcels.labels)
     return np.less.outer(layers.min().to_numpy(), layers.max().to_numpy()) & ~np.eye(parcels.k, dtype=bool)
 
-# %% ../../../nbs/5_results/support/influence.ipynb #53961671
+# %% ../../../nbs/5_results/support/influence.ipynb #b9923303
 @stage("influence", inputs=["connectome"], reads=[InfluenceOptions])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate every parcel on held-out answers."
-    model, parcels = model_for(settings), stored_parcels(settings, store)
+    model = model_for(settings)
+    parcels = stored_parcels(settings, store)
     saes = stored_dictionaries(settings, store, str(model.device))
     labels = np.full(sum(each.size for each in saes), -1)
     labels[parcels.columns] = parcels.labels

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'MATCHING_PANELS', 'View', 'correlations', 'matched_rows', 'run', 'draw']
 
-# %% ../../../nbs/5_results/support/matching.ipynb #54ad0562
+# %% ../../../nbs/5_results/support/matching.ipynb #958a1574
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +24,8 @@ from ...core.drawing.plots import Tables
 from ...core.models import model_for
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Tree
-from ...core.settings import Settings
+from ...core.settings import ResultOptions, Settings
+from ...core.settings.options import CommonOptions
 from ...core.statistics.probes import group_weights
 from ...core.statistics.stats import mean_interval, null_band, permutation_p, result_table, row, short_name
 from ...core.statistics.verdicts import Row, claim, decide, weighted_mean
@@ -34,7 +35,7 @@ from ...core.text.annotator import annotator_for
 from ...core.text.embeddings import load_embedder
 from .small_atlas import random_like
 
-# %% ../../../nbs/5_results/support/matching.ipynb #c1aab233
+# %% ../../../nbs/5_results/support/matching.ipynb #3742133b
 class View(NamedTuple):
     "An atlas, as its scores on held-out sentences."
 
@@ -50,14 +51,19 @@ def correlations(a: View, b: View, which: str = "parcels") -> tuple[np.ndarray, 
         each.sentences[["item", "sentence"]].reset_index().drop_duplicates(["item", "sentence"]) for each in (a, b)
     ]
     shared = sides[0].merge(sides[1], on=["item", "sentence"])
-    rows_a, rows_b = getattr(a, which)[shared.index_x], getattr(b, which)[shared.index_y]
+    rows_a = getattr(a, which)[shared.index_x]
+    rows_b = getattr(b, which)[shared.index_y]
     return half_correlations(rows_a, rows_b, shared["item"])
 
 
-def matched_rows(method: str, similarity: np.ndarray, truth: np.ndarray, s: Settings, **about: str) -> list[Row]:
+def matched_rows(
+    method: str, similarity: np.ndarray, truth: np.ndarray, settings: CommonOptions, **about: str
+) -> list[Row]:
     "Pair by `similarity`; score by `truth`, beside random pairings of the same parcels."
-    (i, j), rng = linear_sum_assignment(similarity, maximize=True), np.random.default_rng(s.seed)
-    found, null = mean_interval(truth[i, j]), [truth[i, rng.permutation(j)].mean() for _ in range(s.permutations)]
+    i, j = linear_sum_assignment(similarity, maximize=True)
+    rng = np.random.default_rng(settings.seed)
+    found = mean_interval(truth[i, j])
+    null = [truth[i, rng.permutation(j)].mean() for _ in range(settings.permutations)]
     p = permutation_p(found.value, null)
     decided = {"claim": f"Parcels matched {method} correlate above permuted pairs", "p_permutation": p}
     decided["verdict"] = "supported" if p < 0.05 else "inconclusive"
@@ -66,50 +72,54 @@ def matched_rows(method: str, similarity: np.ndarray, truth: np.ndarray, s: Sett
         row(f"{method}, permuted", "matched_r", null_band(null), **about),
     ]
 
-# %% ../../../nbs/5_results/support/matching.ipynb #3d14dfe8
-def _activation_rows(a: View, b: View, s: Settings, **about: str) -> Iterator[Row]:
+# %% ../../../nbs/5_results/support/matching.ipynb #063c7d3f
+def _activation_rows(a: View, b: View, settings: CommonOptions, **about: str) -> Iterator[Row]:
     choosing, testing = correlations(a, b)
-    yield from matched_rows("by activation", choosing, testing, s, **about)
+    yield from matched_rows("by activation", choosing, testing, settings, **about)
     means = []
     for seed, which in enumerate(("parcels", "random")):
         choosing, testing = correlations(a, b, which)
         r = testing[linear_sum_assignment(choosing, maximize=True)]
         yield row("parcels" if which == "parcels" else "random parcels", "agreement", median_agreement(r), **about)
-        means.append(weighted_mean(r, group_weights(range(len(r)), s.seed + seed, s.bootstrap_draws)))
+        means.append(weighted_mean(r, group_weights(range(len(r)), settings.seed + seed, settings.bootstrap_draws)))
     yield row("random parcels", "matched_r", mean_interval(r), **about)
     yield claim(
         about["study"], "Parcels match better than random parcels", "r_difference", means[0] - means[1], len(r), **about
     )
 
-# %% ../../../nbs/5_results/support/matching.ipynb #167cb1d5
+# %% ../../../nbs/5_results/support/matching.ipynb #10112bc4
 Judge = Callable[[Sequence[tuple[str, str]]], np.ndarray]
 
 
-def _judge(s: Settings, store: Store) -> Judge:
+def _judge(settings: Settings, store: Store) -> Judge:
     text = "A: {}\nB: {}\nSame topic?"
-    if s.annotator_url:
-        ask, form = annotator_for(s, store).ask, text + " Reply with 'Rating: ' and a whole number from 0 to 10."
+    if settings.annotator_url:
+        ask = annotator_for(settings, store).ask
+        form = text + " Reply with 'Rating: ' and a whole number from 0 to 10."
         return lambda pairs: np.nan_to_num(
             np.array(ask([form.format(*p) for p in pairs], parse_rating, "Rating:"), float)
         )
     examples = [("cat, dog, pet", "puppy, kitten, fur", " Yes"), ("sum, plus, total", "river, lake, shore", " No")]
-    tree = Tree(model := model_for(s), (), s.tree_tokens)
+    tree = Tree(model := model_for(settings), (), settings.tree_tokens)
     prompt = Prompter(model, [(text.format(a, b), reply) for a, b, reply in examples])
     return lambda pairs: np.array(
         [softmax(r.log_p)[0] for r in tree(prompt(text.format(*p), "", [" Yes", " No"]) for p in pairs)]
     )
 
 
-def _description_rows(a: View, b: View, judge: Judge, s: Settings, **about: str) -> Iterator[Row]:
-    embed, (_, testing) = load_embedder(s.embedder, s.device), correlations(a, b)
-    e, rng = embed(a.keywords) @ embed(b.keywords).T, np.random.default_rng(s.seed)
-    near = [(i, k) for k in range(e.shape[1]) for i in np.argsort(-e[:, k])[: s.judged_candidates]]
-    drawn, j = [(rng.integers(len(e)), k) for k in range(e.shape[1])], np.zeros_like(e)
+def _description_rows(a: View, b: View, judge: Judge, settings: ResultOptions, **about: str) -> Iterator[Row]:
+    embed = load_embedder(settings.embedder, settings.device)
+    _, testing = correlations(a, b)
+    e = embed(a.keywords) @ embed(b.keywords).T
+    rng = np.random.default_rng(settings.seed)
+    near = [(i, k) for k in range(e.shape[1]) for i in np.argsort(-e[:, k])[: settings.judged_candidates]]
+    drawn = [(rng.integers(len(e)), k) for k in range(e.shape[1])]
+    j = np.zeros_like(e)
     asked = sorted({*near, *drawn}, key=lambda pair: pair[::-1])
     judged = dict(zip(asked, judge([(b.keywords[k], a.keywords[i]) for i, k in asked]), strict=True))
     j[tuple(np.transpose(near))] = [judged[pair] for pair in near]
     h = 0.4 * e + 0.6 * j
-    yield from matched_rows("by H", h, testing, s, **about)
+    yield from matched_rows("by H", h, testing, settings, **about)
     pairs = linear_sum_assignment(h, maximize=True)
     yield row("matched pairs", "H", mean_interval(h[pairs]), **about)
     yield row("random pairs", "H", mean_interval([0.4 * e[pair] + 0.6 * judged[pair] for pair in drawn]), **about)
@@ -118,9 +128,10 @@ def _description_rows(a: View, b: View, judge: Judge, s: Settings, **about: str)
             "by H", "pair_H", h[i, k], parcel=i, ours=a.keywords[i], theirs=b.keywords[k], r=testing[i, k], **about
         )
 
-# %% ../../../nbs/5_results/support/matching.ipynb #77ca4057
-def _rows(s: Settings, store: Store) -> Iterator[Row]:
-    source, parcels = store.load("companions", s), stored_parcels(s, store)
+# %% ../../../nbs/5_results/support/matching.ipynb #c64b87ea
+def _rows(settings: Settings, store: Store) -> Iterator[Row]:
+    source = store.load("companions", settings)
+    parcels = stored_parcels(settings, store)
 
     def view(name: str) -> View:
         keywords = [", ".join(each[:6]) for each in source.read(f"{name}/about.json")["keywords"]]
@@ -128,17 +139,21 @@ def _rows(s: Settings, store: Store) -> Iterator[Row]:
             source.read(f"{name}/sentences.parquet"), **source.read(f"{name}/scores.safetensors"), keywords=keywords
         )
 
-    sentences, x = stored_activations(s, store).side(heldout=True)
-    corpus, training = stored_corpus(s, store)
+    sentences, x = stored_activations(settings, store).side(heldout=True)
+    corpus, training = stored_corpus(settings, store)
     words = [", ".join(corpus.evidence(scores).keywords[:6]) for scores in parcels.scores(training).T]
-    main = View(sentences, parcels.activations(x), random_like(parcels, s.seed).activations(x), words)
-    judge = _judge(s, store)
-    for number, name in enumerate(s.compared_models):
-        other, about = view(f"{number}/reference"), {"study": "models", "against": short_name(name)}
-        yield from (*_activation_rows(main, other, s, **about), *_description_rows(main, other, judge, s, **about))
+    main = View(sentences, parcels.activations(x), random_like(parcels, settings.seed).activations(x), words)
+    judge = _judge(settings, store)
+    for number, name in enumerate(settings.compared_models):
+        other = view(f"{number}/reference")
+        about = {"study": "models", "against": short_name(name)}
+        yield from (
+            *_activation_rows(main, other, settings, **about),
+            *_description_rows(main, other, judge, settings, **about),
+        )
     for variant in ("new clustering seed", "new SAE seed", "another SAE architecture"):
         about = {"study": "basis", "against": variant, "model": short_name(name)}
-        yield from _activation_rows(other, view(f"{number}/{variant}"), s, **about)
+        yield from _activation_rows(other, view(f"{number}/{variant}"), settings, **about)
 
 
 @stage(

@@ -26,7 +26,7 @@ from ncm_lib.atlas.support.sparse_training import (
 )
 from ...core.models.devices import has_fast_bfloat16
 
-# %% ../../../nbs/5_results/support/sae_race.ipynb #b1368e6f
+# %% ../../../nbs/5_results/support/sae_race.ipynb #b573b978
 Trained = Callable[[Tensor], tuple[Tensor, Tensor]]  # tokens -> (their latents, their reconstruction)
 
 
@@ -44,11 +44,12 @@ def applying(weights: Weights, k: int) -> Trained:
 def quality(trained: Trained, heldout: Tensor) -> tuple[float, float]:
     "The variance explained, and the share of latents that never fire."
     parts = [(latents.any(0), rebuilt) for latents, rebuilt in map(trained, heldout.split(2048))]
-    fired, rebuilt = torch.stack([part[0] for part in parts]).any(0), torch.cat([part[1] for part in parts])
+    fired = torch.stack([part[0] for part in parts]).any(0)
+    rebuilt = torch.cat([part[1] for part in parts])
     missed = (rebuilt - heldout).square().sum() / (heldout - heldout.mean(0)).square().sum()
     return 1 - missed.item(), 1 - fired.float().mean().item()
 
-# %% ../../../nbs/5_results/support/sae_race.ipynb #33c5e034
+# %% ../../../nbs/5_results/support/sae_race.ipynb #ea8ffbab
 @dataclass
 class Course:
     "What every contender must learn."
@@ -73,8 +74,10 @@ class Course:
 
     def saelens_fastest(self) -> Trained:
         lean = {"aux_loss_coefficient": 0, "rescale_acts_by_decoder_norm": False, "apply_b_dec_to_input": False}
-        sae, start = self._saelens(use_sparse_activations=False, **lean), self._start()
-        sae.W_enc.data, sae.W_dec.data = start.encoder.T.contiguous(), start.decoder
+        sae = self._saelens(use_sparse_activations=False, **lean)
+        start = self._start()
+        sae.W_enc.data = start.encoder.T.contiguous()
+        sae.W_dec.data = start.decoder
         self._loop(sae, lambda batch: (sae.decode(sae.encode(batch)) - batch).square().sum(1).mean())
         return applying(Weights(sae.W_enc.T, sae.b_enc, sae.W_dec, sae.b_dec), self.k)
 
@@ -101,7 +104,8 @@ class Course:
 
     @torch.enable_grad()
     def _loop(self, sae: Any, loss: Callable[[Tensor], Tensor]) -> None:
-        optimiser, steps = torch.optim.Adam(sae.parameters(), fused=True), self.samples // self.batch_size
+        optimiser = torch.optim.Adam(sae.parameters(), fused=True)
+        steps = self.samples // self.batch_size
         batches = shuffled_batches(self.tokens, self.batch_size, self.device, torch.Generator().manual_seed(0))
         for step, batch in zip(range(steps), batches, strict=False):
             optimiser.zero_grad()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['random_like', 'SmallAtlas', 'small_atlas']
 
-# %% ../../../nbs/5_results/support/small_atlas.ipynb #589c6d81
+# %% ../../../nbs/5_results/support/small_atlas.ipynb #c0aca9ca
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from ...atlas.support.keywords import Parcellation
 from ...atlas.support.sae_training import train_sae
 from ...atlas.support.stability import parcels_of
 from ...core.models.recording import Recorder
-from ...core.settings import Settings
+from ...core.settings import AtlasOptions
 from ...core.text.spans import Encoded
 
 # %% ../../../nbs/5_results/support/small_atlas.ipynb #cc9409d8
@@ -28,7 +28,7 @@ def random_like(parcels: Parcellation, seed: int) -> Parcellation:
     "The same latents, dealt out again within each layer."
     return replace(parcels, labels=shuffled_within_layers(parcels.labels, parcels.layers, np.random.default_rng(seed)))
 
-# %% ../../../nbs/5_results/support/small_atlas.ipynb #42238fd0
+# %% ../../../nbs/5_results/support/small_atlas.ipynb #89433f17
 @dataclass
 class SmallAtlas:
     parcels: Parcellation
@@ -38,7 +38,12 @@ class SmallAtlas:
 
 
 def small_atlas(
-    record: Recorder, training: dict[int, Encoded], heldout: dict[int, Encoded], k: int, s: Settings, kind: str = "topk"
+    record: Recorder,
+    training: dict[int, Encoded],
+    heldout: dict[int, Encoded],
+    k: int,
+    settings: AtlasOptions,
+    kind: str = "topk",
 ) -> SmallAtlas:
     "`record` should have a cache, so that the model reads each item once. `s.seed` seeds the SAEs."
     for items in (training, heldout):
@@ -47,7 +52,9 @@ def small_atlas(
     with tempfile.TemporaryDirectory() as folder:
         for layer in record.layers:
             tokens = torch.cat([batch.streams[layer][batch.ordinary].cpu() for batch in record(training, only=layer)])
-            train_sae(tokens, layer, s, Path(folder, str(layer)), str(record.model.device), kind)
+            train_sae(tokens, layer, settings, Path(folder, str(layer)), str(record.model.device), kind)
         saes = load_dictionaries(folder, device=str(record.model.device))
     seen, unseen = (extract(record, saes, items) for items in (training, heldout))
-    return SmallAtlas(parcels_of(seen.x, latent_layers(saes), k, s, s.seed), latent_layers(saes), seen, unseen)
+    return SmallAtlas(
+        parcels_of(seen.x, latent_layers(saes), k, settings, settings.seed), latent_layers(saes), seen, unseen
+    )

@@ -32,7 +32,7 @@ from ...core.store.files import Artefact
 from ...core.text.spans import Encoded
 from .small_atlas import random_like, small_atlas
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #70527872
+# %% ../../../nbs/5_results/support/synthetic.ipynb #d9a77d4a
 TASKS: dict[tuple[str, str], Callable[[np.ndarray], np.ndarray]] = {
     ("move", "copy"): lambda x: x,
     ("move", "reverse"): lambda x: x[:, ::-1],
@@ -49,31 +49,35 @@ NAMES, EQUALS, ANSWER = 4, 10, 7
 def examples(count: int, rng: np.random.Generator, heldout: bool = False) -> tuple[np.ndarray, np.ndarray]:
     "Rows of (name, five digits, =, five digits), and their tasks. One string in seven is held out from training."
     numbers = 7 * rng.integers(14285, size=count) + (0 if heldout else rng.integers(1, 7, count))
-    digits, task = numbers[:, None] // 10 ** np.arange(5) % 10, rng.integers(len(TASKS), size=count)
+    digits = numbers[:, None] // 10 ** np.arange(5) % 10
+    task = rng.integers(len(TASKS), size=count)
     answers = np.array([each(digits) for each in TASKS.values()])[task, np.arange(count)]
     name = EQUALS + 1 + NAMES * task + rng.integers(NAMES, size=count)
     return np.column_stack([name, digits, np.full(count, EQUALS), answers]), task
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #eb11aaa9
+# %% ../../../nbs/5_results/support/synthetic.ipynb #687df312
 def _encoded(ids: np.ndarray) -> dict[int, Encoded]:
     special = [True] * ANSWER + [False] * 5
     return {i: Encoded(each.tolist(), 0, ANSWER, special, [0] * 5, [""], False) for i, each in enumerate(ids)}
 
 
 @torch.no_grad()
-def _checkpoint(model: LanguageModel, s: Settings) -> Iterator[tuple[str, str, float]]:
-    rng = np.random.default_rng(s.seed)
-    (seen, _), (unseen, task) = (examples(s.synthetic_items // (1 + side), rng, side) for side in (False, True))
+def _checkpoint(model: LanguageModel, settings: Settings) -> Iterator[tuple[str, str, float]]:
+    rng = np.random.default_rng(settings.seed)
+    (seen, _), (unseen, task) = (examples(settings.synthetic_items // (1 + side), rng, side) for side in (False, True))
     guesses = torch.cat(
         [model.network(ids).logits.argmax(-1) for ids in torch.tensor(unseen, device=model.device).split(256)]
     )
     yield "model", "accuracy", (guesses[:, ANSWER - 1 : -1].cpu().numpy() == unseen[:, ANSWER:]).all(1).mean()
-    layers = np.unique(np.linspace(0, len(model.blocks) - 1, s.small_layers).round().astype(int)).tolist()
+    layers = np.unique(np.linspace(0, len(model.blocks) - 1, settings.small_layers).round().astype(int)).tolist()
     with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
         record = Recorder(model, layers, 8192, Artefact(Path(folder)))
-        atlas = small_atlas(record, _encoded(seen), _encoded(unseen), len(TASKS), s)
+        atlas = small_atlas(record, _encoded(seen), _encoded(unseen), len(TASKS), settings)
     family = pd.factorize(np.array([family for family, _ in TASKS]))[0][task]
-    for method, parcels in {"parcels": atlas.parcels, "random parcels": random_like(atlas.parcels, s.seed)}.items():
+    for method, parcels in {
+        "parcels": atlas.parcels,
+        "random parcels": random_like(atlas.parcels, settings.seed),
+    }.items():
         top = scale(parcels.scores(atlas.heldout.x)).argmax(1)
         yield method, "ami_task", adjusted_mutual_info_score(task, top)
         yield method, "ami_family", adjusted_mutual_info_score(family, top)
@@ -83,15 +87,18 @@ def _checkpoint(model: LanguageModel, s: Settings) -> Iterator[tuple[str, str, f
             np.mean([adjusted_mutual_info_score(unseen[task == t, 0], top[task == t]) for t in set(task)]),
         )
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #05ae354b
-def _train(size: str, seed: int, s: Settings) -> pd.DataFrame:
-    (blocks, width), rng, rows = map(int, size.split("x")), np.random.default_rng([s.seed, seed]), []
+# %% ../../../nbs/5_results/support/synthetic.ipynb #23aaaf29
+def _train(size: str, seed: int, settings: Settings) -> pd.DataFrame:
+    blocks, width = map(int, size.split("x"))
+    rng = np.random.default_rng([settings.seed, seed])
+    rows = []
     shape = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(4, width // 64)}
     config = transformers.GPTNeoXConfig(vocab_size=EQUALS + 1 + NAMES * len(TASKS), num_hidden_layers=blocks, **shape)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(s.seed + seed)
-        network = transformers.GPTNeoXForCausalLM(config).to(pick_device(s.device))
-    optimiser, rate = torch.optim.AdamW(network.parameters(), weight_decay=0.01), 0.2 / width
+        torch.manual_seed(settings.seed + seed)
+        network = transformers.GPTNeoXForCausalLM(config).to(pick_device(settings.device))
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.01)
+    rate = 0.2 / width
     sizes = {
         "sae_latents": 4 * width,
         "sae_active": max(4, width // 8),
@@ -99,9 +106,9 @@ def _train(size: str, seed: int, s: Settings) -> pd.DataFrame:
         "sae_epochs": 8,
         "model": "synthetic",
     }
-    for step in progress(range(max(s.synthetic_steps) + 1), f"training {size}"):
-        if step == 0 or step in s.synthetic_steps:
-            found = _checkpoint(LanguageModel(size, network, None, None), s.model_copy(update=sizes))  # type: ignore[arg-type]
+    for step in progress(range(max(settings.synthetic_steps) + 1), f"training {size}"):
+        if step == 0 or step in settings.synthetic_steps:
+            found = _checkpoint(LanguageModel(size, network, None, None), settings.model_copy(update=sizes))  # type: ignore[arg-type]
             rows += [(step, *each) for each in found]
         ids = torch.tensor(examples(64, rng)[0], device=network.device)
         optimiser.param_groups[0]["lr"] = rate * min(1, (step + 1) / 50)
@@ -112,14 +119,12 @@ def _train(size: str, seed: int, s: Settings) -> pd.DataFrame:
         optimiser.zero_grad()
     return pd.DataFrame(rows, columns=["step", "method", "metric", "value"]).assign(seed=seed)
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #004fb306
+# %% ../../../nbs/5_results/support/synthetic.ipynb #15459755
 def _rows(runs: pd.DataFrame) -> Iterator[Row]:
     for (method, metric, step), t in runs.groupby(["method", "metric", "step"]):
         yield row(method, metric, mean_interval(t.value), step=step)
-    ami, last = (
-        runs[runs.metric == "ami_task"].set_index(["method", "step", "seed"]).value.sort_index(),
-        runs.step.max(),
-    )
+    ami = runs[runs.metric == "ami_task"].set_index(["method", "step", "seed"]).value.sort_index()
+    last = runs.step.max()
     for name, control in {
         "the untrained model's": ami["parcels", 0],
         "random parcels": ami["random parcels", last],
@@ -142,12 +147,12 @@ def _rows(runs: pd.DataFrame) -> Iterator[Row]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Train each size from several seeds, and map it as it learns."
-    s, tables = settings, []
-    for size in s.synthetic_sizes:
-        for seed in (seed for seed in range(s.synthetic_seeds) if not out.has(f"{size}/{seed}.parquet")):
-            out.write(f"{size}/{seed}.parquet", _train(size, seed, s))
-        runs = pd.concat(out.read(f"{size}/{seed}.parquet") for seed in range(s.synthetic_seeds))
-        tables.append(result_table(_rows(runs), s, f"GPT-NeoX {size}", dataset="simulated digit tasks"))
+    tables = []
+    for size in settings.synthetic_sizes:
+        for seed in (seed for seed in range(settings.synthetic_seeds) if not out.has(f"{size}/{seed}.parquet")):
+            out.write(f"{size}/{seed}.parquet", _train(size, seed, settings))
+        runs = pd.concat(out.read(f"{size}/{seed}.parquet") for seed in range(settings.synthetic_seeds))
+        tables.append(result_table(_rows(runs), settings, f"GPT-NeoX {size}", dataset="simulated digit tasks"))
     out.write("tables/synthetic.parquet", pd.concat(tables, ignore_index=True).assign(study="synthetic"))
 
 

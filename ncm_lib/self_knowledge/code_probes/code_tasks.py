@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'read_tasks', 'code_sets']
 
-# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #c51fb614
+# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #ce5daf2c
 import ast
 import gzip
 import itertools
@@ -17,9 +17,9 @@ from random import Random
 from typing import Any, NamedTuple
 
 from ...core.project import data_file
-from ...core.settings import Settings
 from ...core.settings.errors import NcmError
 from ...core.settings.options import named_counts
+from ...core.settings.self_knowledge import ProgramOptions
 from ...core.text.datasets import TRUTH, read_rows
 from ...core.text.sources import fetch, sources
 from .sandbox import parsed, test_steps
@@ -37,7 +37,7 @@ class Task(NamedTuple):
     prompt: str = "Complete this Python function."
     given: tuple[tuple[str, bool], ...] = ()  # programs that a user has already labelled: text, and whether it passed
 
-# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #b105952c
+# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #fd6e227f
 _INPUTS: dict[str, list[Any]] = {
     "natural": [0, 1, 2, 3, 5, 7, 10, 12, 25, 31],
     "positive": [1, 2, 3, 4, 6, 9, 12, 16, 25, 27],
@@ -69,15 +69,17 @@ def _builtin() -> Iterator[Task]:
     templates = tomllib.loads(data_file("code_tasks.toml").read_text("utf-8"))["template"]
     for variant, template in itertools.product(range(4), Random(0).sample(templates, len(templates))):
         name, words, code = template["variants"][variant]
-        signature, body = template["signature"].format(name=name), "\n" + template["solution"].format(code=code)
-        start, function = f'def {signature}:\n    """{template["task"].format(words=words)}"""', signature.split("(")[0]
+        signature = template["signature"].format(name=name)
+        body = "\n" + template["solution"].format(code=code)
+        start = f'def {signature}:\n    """{template["task"].format(words=words)}"""'
+        function = signature.split("(")[0]
         exec(start + body, space := dict[str, Any]())  # our own solution, not a model's
         columns = [_INPUTS[kind][3 * i :] + _INPUTS[kind][: 3 * i] for i, kind in enumerate(template["inputs"])]
         calls = [f"{function}({', '.join(map(repr, values))})" for values in zip(*columns, strict=True)]
         tests = "\n".join(f"assert {call} == {eval(call, space)!r}" for call in calls)
         yield Task(function, template["signature"], start, tests, body, template["domain"])
 
-# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #b869fb28
+# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #49749539
 def _public(name: str) -> Path:
     return fetch(**sources("code_sources")[name]["files"][0])
 
@@ -103,16 +105,18 @@ def _humaneval() -> Iterator[Task]:
             for s in ast.parse(each["test"]).body
             for line in (s.body if isinstance(s, ast.FunctionDef) and s.name == "check" else [s])
         ]
-        tests, name = "\n".join([f"candidate = {each['entry_point']}", *statements]), each["task_id"]
+        tests = "\n".join([f"candidate = {each['entry_point']}", *statements])
+        name = each["task_id"]
         yield Task(name, name, each["prompt"].strip(), tests, "\n" + each["canonical_solution"].rstrip())
 
-# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #310c515e
+# %% ../../../nbs/4_self_knowledge/code_probes/code_tasks.ipynb #24a49ffd
 def read_tasks(path: str | Path) -> list[Task]:
     "Tasks from a user's table."
     tasks: dict[tuple[str, str], Task] = {}
     optional = ["tests", "start", "solution", "domain", "group", "program", "passed"]
     for number, each in enumerate(read_rows(path, ["prompt"], optional), 1):
-        name, key = f"{Path(path).stem} {len(tasks) + 1}", (each["prompt"], each["start"])
+        name = f"{Path(path).stem} {len(tasks) + 1}"
+        key = (each["prompt"], each["start"])
         task = Task(name, each["group"] or name, each["start"], each["tests"], "", each["domain"], each["prompt"])
         task = tasks.setdefault(key, task._replace(solution=_continuing(each["start"], each["solution"])))
         try:
@@ -137,12 +141,12 @@ def _continuing(start: str, text: str) -> str:
     return "\n" + "    " * (bool(start) and not text[0].isspace()) + text
 
 
-def code_sets(s: Settings, whole: bool = False) -> dict[str, list[Task]]:
+def code_sets(settings: ProgramOptions, whole: bool = False) -> dict[str, list[Task]]:
     "The run's tasks by set. `whole` ignores the counts."
     known = {"builtin": _builtin, "mbpp": _mbpp, "humaneval": _humaneval}
     return {
         Path(name).name: list(
             itertools.islice(known[name]() if name in known else read_tasks(name), None if whole else count)
         )
-        for name, count in named_counts(s.code_sets)
+        for name, count in named_counts(settings.code_sets)
     }

@@ -16,7 +16,7 @@ from .sandbox import parsed
 
 Passes = Callable[[str], bool]
 
-# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #5753a138
+# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #bd9c0158
 _SWAPS = "+ -,* +,// %,+= -=,*= +=,< <=,> >=,< >,== !=,and or,True False,min max"
 _PIECE = re.compile(r"""\#.*|"[^"\n]*"|'[^'\n]*'|\.?[A-Za-z_]\w*|\d+|[<>=!+*/-]=|//|\*\*|\S""")
 
@@ -39,29 +39,31 @@ def _locals(start: str, body: str) -> list[str]:
     return [name for name in _variables(start + body) if name not in given]
 
 
-def mutants(start: str, body: str, r: Random) -> Iterator[tuple[str, int]]:
+def mutants(start: str, body: str, random: Random) -> Iterator[tuple[str, int]]:
     "Every mutant that compiles, with its changed line, in random order."
-    swaps, variables, found = [pair.split() for pair in _SWAPS.split(",")], _variables(start + body), []
+    swaps = [pair.split() for pair in _SWAPS.split(",")]
+    variables = _variables(start + body)
+    found = []
     for piece in _PIECE.finditer(body):
         others = [pair[1 - pair.index(piece[0])] for pair in swaps if piece[0] in pair]
         others += [str(int(piece[0]) + step) for step in (1, -1)] if re.fullmatch(r"[1-9]\d{0,8}|0", piece[0]) else []
         rest = [name for name in variables if name != piece[0]]
-        others += r.sample(rest, 1) if piece[0] in variables and rest else []
+        others += random.sample(rest, 1) if piece[0] in variables and rest else []
         found += [(body[: piece.start()] + o + body[piece.end() :], body.count("\n", 0, piece.start())) for o in others]
-    return (each for each in r.sample(found, len(found)) if parsed(start + each[0]))
+    return (each for each in random.sample(found, len(found)) if parsed(start + each[0]))
 
-# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #3c403edd
+# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #d79e3b21
 def _renamed(body: str, names: dict[str, str]) -> str:
     return _PIECE.sub(lambda piece: names.get(piece[0], piece[0]), body)
 
 
-def harmless_edit(start: str, body: str, r: Random) -> str:
+def harmless_edit(start: str, body: str, random: Random) -> str:
     local = _locals(start, body)
-    edits = [_renamed(body, {name: r.choice(["q", "tmp", "acc", "z"])}) for name in local]
+    edits = [_renamed(body, {name: random.choice(["q", "tmp", "acc", "z"])}) for name in local]
     edits += [re.sub(r"(\w+) \+= (.+)", r"\1 = \1 + \2", body), re.sub(r"return (.+)", r"return (\1)", body, count=1)]
-    return r.choice([edit for edit in edits if edit != body] or [body])
+    return random.choice([edit for edit in edits if edit != body] or [body])
 
-# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #f5037960
+# %% ../../../nbs/4_self_knowledge/code_probes/faults.ipynb #4d2ceb76
 def _normal(start: str, body: str) -> list[str]:
     "The lines of code, without comments, and with local variables numbered."
     local = _locals(start, body)
@@ -97,9 +99,11 @@ def _by_difference(start: str, body: str, passing: Sequence[str], passes: Passes
     return {code_lines(body)[min(i, len(ours) - 1)] for a, b, _, _ in hunks for i in range(a, max(b, a + 1))}
 
 
-def faulty_lines(start: str, body: str, passing: Sequence[str], passes: Passes, tries: int, r: Random) -> list[int]:
+def faulty_lines(
+    start: str, body: str, passing: Sequence[str], passes: Passes, tries: int, random: Random
+) -> list[int]:
     "The lines that a small repair changes, or none if no repair is found."
-    for _, (mutant, line) in zip(range(tries), mutants(start, body, r), strict=False):
+    for _, (mutant, line) in zip(range(tries), mutants(start, body, random), strict=False):
         if passes(mutant):
             return [line]
     return sorted(_by_difference(start, body, passing, passes)) if passing else []

@@ -5,28 +5,28 @@
 # %% auto #0
 __all__ = ['chance_hit', 'line_table', 'fit_screen', 'line_rows']
 
-# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #d3cf64cd
+# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #b0299d15
 from collections.abc import Iterator
 from math import comb
 
 import numpy as np
 import pandas as pd
 
-from ...core.settings import Settings
+from ...core.settings.options import CommonOptions
 from ...core.statistics.probes import Folds, LinearProbe, from_draws, grouped_folds, weighted_auroc
 from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, untestable, weighted_mean
 from .response_probes import Programs
 
-# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #31fee485
+# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #080630ea
 def chance_hit(lines: int, faulty: int, k: int) -> float:
     return 1 - comb(lines - faulty, min(k, lines)) / comb(lines, min(k, lines))
 
 
-def line_table(p: Programs) -> tuple[pd.DataFrame, np.ndarray]:
+def line_table(programs: Programs) -> tuple[pd.DataFrame, np.ndarray]:
     "The lines of passing programs and of failing ones with a repair, and their states as lines x layers x width."
     rows, states = [], []
-    for i, (t, h) in enumerate(zip(p.table.itertuples(), p.states, strict=True)):
+    for i, (t, h) in enumerate(zip(programs.table.itertuples(), programs.states, strict=True)):
         ends = t.line_ends.astype(int)
         for at in range(len(ends)) if t.status == "passed" or len(t.faulty) else []:
             surprisal = -t.log_p[min(ends[at - 1] + 1, ends[at]) if at else 0 : ends[at] + 1].min()
@@ -62,7 +62,7 @@ def _hit_rows(lines: pd.DataFrame, w: np.ndarray) -> Iterator[Row]:
                 "too few programs" * (len(long) < 10),
             )
 
-# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #c4944986
+# %% ../../../nbs/4_self_knowledge/code_probes/lines.ipynb #25630429
 def fit_screen(x: np.ndarray, y: np.ndarray, groups: np.ndarray, seed: int) -> tuple[LinearProbe, float]:
     "A probe, and its threshold for 90% recall on groups that it was not fitted on."
     fit, check = next(iter(grouped_folds(y, groups, 4, seed)), (np.arange(len(y)),) * 2)
@@ -77,10 +77,12 @@ def _screen_rows(lines: pd.DataFrame, flagged: np.ndarray, y: np.ndarray, w: np.
     ranked = lines.sort_values("probe", ascending=False, kind="stable")
     programs = np.unique(lines.program)
     for k in (1, 2, 3):
-        staged, yields = ranked[flagged[ranked.program]].groupby("program").head(k), {}
+        staged = ranked[flagged[ranked.program]].groupby("program").head(k)
+        yields = {}
         policies = {"two stages": staged, "lines only": ranked.head(len(staged))}
         for name, seen in policies.items():
-            found, cost = w[:, seen.program[seen.faulty].unique()].sum(1), w[:, seen.program].sum(1)
+            found = w[:, seen.program[seen.faulty].unique()].sum(1)
+            cost = w[:, seen.program].sum(1)
             yields[name] = found / np.where(cost > 0, cost, np.nan)
             yield row(name, "localised_per_line", from_draws(yields[name], len(programs)), name=f"K = {k}")
         differ = flagged[programs] != np.isin(programs, policies["lines only"].program)
@@ -90,12 +92,17 @@ def _screen_rows(lines: pd.DataFrame, flagged: np.ndarray, y: np.ndarray, w: np.
             from_draws(weighted_mean(differ, w[:, programs]), len(programs)),
             name=f"K = {k}",
         )
-        text, lead = f"Two stages beat ranking lines alone at K = {k}", yields["two stages"] - yields["lines only"]
+        text = f"Two stages beat ranking lines alone at K = {k}"
+        lead = yields["two stages"] - yields["lines only"]
         yield claim("screening", text, "yield_difference", lead, len(programs))
 
 
-def line_rows(p: Programs, folds: Folds, layers: list[int], w: np.ndarray, s: Settings) -> Iterator[Row]:
-    (lines, x), last, flagged = line_table(p), p.last_code, np.zeros(len(p.y), bool)
+def line_rows(
+    programs: Programs, folds: Folds, layers: list[int], w: np.ndarray, settings: CommonOptions
+) -> Iterator[Row]:
+    lines, x = line_table(programs)
+    last = programs.last_code
+    flagged = np.zeros(len(programs.y), bool)
     y = lines.faulty.to_numpy(int)
     if any(y[lines.program.isin(train)].sum() < 3 for train, _ in folds):
         yield untestable("lines", "The line probe beats chance at Hit@1", "too few repairs")
@@ -104,12 +111,13 @@ def line_rows(p: Programs, folds: Folds, layers: list[int], w: np.ndarray, s: Se
         fit, held = (lines.program.isin(side).to_numpy() for side in (train, test))
         probe = LinearProbe().fit(x[fit, layer], y[fit], lines.group[fit])
         lines.loc[held, "probe"] = probe.decision_function(x[held, layer])
-        screen, threshold = fit_screen(last[train, layer], p.y[train], p.groups[train], s.seed)
+        screen, threshold = fit_screen(last[train, layer], programs.y[train], programs.groups[train], settings.seed)
         flagged[test] = screen.decision_function(last[test, layer]) >= threshold
-    on_lines, alarms = w[:, lines.program], (lines.probe > 0).to_numpy()
+    on_lines = w[:, lines.program]
+    alarms = (lines.probe > 0).to_numpy()
     for name in ("probe", "surprisal", "position"):
         auroc = weighted_auroc(y, lines[name].to_numpy(), np.zeros(len(y)), on_lines)
         yield row(name, "line_auroc", from_draws(auroc, len(y)))
     yield row("probe", "line_precision", from_draws(weighted_mean(y, on_lines * alarms), alarms.sum()), chance=y.mean())
-    lines = lines.sample(frac=1, random_state=s.seed)
-    yield from (*_hit_rows(lines, w), *_screen_rows(lines, flagged, p.y, w))
+    lines = lines.sample(frac=1, random_state=settings.seed)
+    yield from (*_hit_rows(lines, w), *_screen_rows(lines, flagged, programs.y, w))

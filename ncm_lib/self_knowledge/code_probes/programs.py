@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Programs', 'run']
 
-# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #8841a7ed
+# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #22cdc149
 import ast
 import difflib
 import functools
@@ -28,7 +28,7 @@ from ...core.models.trees import Query, Tree
 from ...core.project import data_file
 from ...core.settings import Settings
 from ...core.settings.errors import check_name
-from ...core.settings.options import named_counts
+from ...core.settings.options import CommonOptions, named_counts
 from ...core.settings.self_knowledge import ProgramOptions
 from ...core.statistics.stats import proportion, result_table, row
 from ...core.store import Store, progress, stage
@@ -43,44 +43,53 @@ from ..support.subjects import probe_layers
 
 Programs = Iterator[dict[str, Any]]
 
-# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #8d003b2f
-def _sample(ask: Prompter, tasks: Sequence[Task], s: Settings, seed: int) -> list[list[str | None]]:
+# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #03c77397
+def _sample(ask: Prompter, tasks: Sequence[Task], settings: ProgramOptions, seed: int) -> list[list[str | None]]:
     "Each task's bodies, with None for one that ran out of tokens."
     bodies: list[list[str | None]] = [[body for body, _ in task.given] for task in tasks]
     for inside in (True, False):
         chosen = [i for i, task in enumerate(tasks) if not task.given and bool(task.start) == inside]
-        options = {"temperature": s.code_temperature, "seed": seed, "samples": s.code_samples, "in_function": inside}
-        write = Coder(ask.model, batch_rows=s.code_rows, **options)  # type: ignore[arg-type]
+        options = {
+            "temperature": settings.code_temperature,
+            "seed": seed,
+            "samples": settings.code_samples,
+            "in_function": inside,
+        }
+        write = Coder(ask.model, batch_rows=settings.code_rows, **options)  # type: ignore[arg-type]
         prompts = [opening(ask, tasks[i].prompt, tasks[i].start) for i in chosen]
-        for i, replies in zip(chosen, write(prompts, s.code_tokens) if prompts else [], strict=True):
+        for i, replies in zip(chosen, write(prompts, settings.code_tokens) if prompts else [], strict=True):
             texts = [ask.model.tokenizer.decode(reply.ids) for reply in replies]
-            whole = [len(reply.ids) < s.code_tokens for reply in replies]
+            whole = [len(reply.ids) < settings.code_tokens for reply in replies]
             bodies[i] = [t[: ending(t, inside)].rstrip() if w else None for t, w in zip(texts, whole, strict=True)]
     return bodies
 
 
-def _natural(task: Task, bodies: Sequence[str | None], sandbox: Sandbox, s: Settings) -> Programs:
+def _natural(task: Task, bodies: Sequence[str | None], sandbox: Sandbox, settings: ProgramOptions) -> Programs:
     outcome = functools.cache(lambda body: sandbox(task.start + body, task.tests))
-    known, seen, found = {body: "passed" if ok else "failed" for body, ok in task.given}, set(), list[dict[str, Any]]()
+    known = {body: "passed" if ok else "failed" for body, ok in task.given}
+    seen = set()
+    found = list[dict[str, Any]]()
     for i, body in enumerate(bodies):
         tree = parsed(task.start + body) if body else None
         if body is None or not code_lines(body):
             status = "truncated" if body is None else "empty"
         else:
             status = known.get(body) or outcome(body)
-        key, others = ast.dump(tree) if tree else body, [b or "" for b in (*bodies[:i], *bodies[i + 1 :])]
+        key = ast.dump(tree) if tree else body
+        others = [b or "" for b in (*bodies[:i], *bodies[i + 1 :])]
         agreement = np.mean([difflib.SequenceMatcher(None, body or "", other).ratio() for other in others] or [1])
         found.append({"body": body or "", "status": status, "repeat": key in seen, "agreement": agreement})
         seen.add(key)
     passing = [each["body"] for each in found if each["status"] == "passed"] + [task.solution] * bool(task.solution)
     for each in found:
         repair = each["status"] == "failed" and not each["repeat"] and task.tests
-        options = passing, lambda body: outcome(body) == "passed", s.repair_tries, Random(s.seed)
+        options = passing, lambda body: outcome(body) == "passed", settings.repair_tries, Random(settings.seed)
         yield each | {"faulty": faulty_lines(task.start, each["body"], *options) if repair else []}
 
-# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #05c0e079
-def _mutated(task: Task, sandbox: Sandbox, s: Settings) -> Programs:
-    r, about = Random(f"{s.seed} {task.name}"), {"repeat": False, "agreement": np.nan}
+# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #6f2472d4
+def _mutated(task: Task, sandbox: Sandbox, settings: CommonOptions) -> Programs:
+    r = Random(f"{settings.seed} {task.name}")
+    about = {"repeat": False, "agreement": np.nan}
     for body in dict.fromkeys([task.solution, harmless_edit(task.start, task.solution, r)]):
         if sandbox(task.start + body, task.tests) == "passed":
             yield about | {"body": body, "status": "passed", "faulty": []}
@@ -90,10 +99,12 @@ def _mutated(task: Task, sandbox: Sandbox, s: Settings) -> Programs:
     for body, line in itertools.islice(failing, 2):
         yield about | {"body": body, "status": "failed", "faulty": [line]}
 
-# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #a2ed8722
+# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #654cebd8
 def _reread(tree: Tree, ask: Prompter, task: Task, body: str, saes: Sequence[Dictionary]) -> dict[str, Any]:
-    before, ids = opening(ask, task.prompt, task.start), ask.ending(task.start[-8:] or "python", body)
-    closed, at = [*before, *ids, *ask.ending(body[-8:], "\n```")], places(ask.model, ids, body)
+    before = opening(ask, task.prompt, task.start)
+    ids = ask.ending(task.start[-8:] or "python", body)
+    closed = [*before, *ids, *ask.ending(body[-8:], "\n```")]
+    at = places(ask.model, ids, body)
     asked = [*closed, *ask.ending("```", "\nIs this correct?")]
     scores, states, verdict = tree(
         [
@@ -114,19 +125,21 @@ def _reread(tree: Tree, ask: Prompter, task: Task, body: str, saes: Sequence[Dic
         }
     )
 
-# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #5cc7aef5
-def _shard(tree: Tree, ask: Prompter, tasks: list[Task], condition: str, s: Settings, saes: Any, seed: int) -> Programs:
-    sandbox = Sandbox(s.code_imports, s.code_seconds, s.code_megabytes)
-    samples = _sample(ask, tasks, s, seed) if condition == "natural" else [[]] * len(tasks)
+# %% ../../../nbs/4_self_knowledge/code_probes/programs.ipynb #f1f9c4ff
+def _shard(
+    tree: Tree, ask: Prompter, tasks: list[Task], condition: str, settings: ProgramOptions, saes: Any, seed: int
+) -> Programs:
+    sandbox = Sandbox(settings.code_imports, settings.code_seconds, settings.code_megabytes)
+    samples = _sample(ask, tasks, settings, seed) if condition == "natural" else [[]] * len(tasks)
     for task, bodies in zip(tasks, samples, strict=True):
         about = {"condition": condition, "problem": task.name, "group": task.group, "domain": task.domain}
-        for each in _natural(task, bodies, sandbox, s) if bodies else _mutated(task, sandbox, s):
+        for each in _natural(task, bodies, sandbox, settings) if bodies else _mutated(task, sandbox, settings):
             kept = each["status"] in ("passed", "failed") and not each["repeat"]
             found = _reread(tree, ask, task, each["body"], saes) if kept else {}
             yield about | each | found | {"kept": kept, "prompt": task.prompt, "start": task.start}
 
 
-def _sources(settings: Settings) -> Any:
+def _sources(settings: ProgramOptions) -> Any:
     "The files of tasks, and the revision of the model that writes the programs."
     files = [
         file_identity(name) if Path(name).suffix else check_name(name, ["builtin", "mbpp", "humaneval"], "code set")
@@ -135,9 +148,10 @@ def _sources(settings: Settings) -> Any:
     return [files, file_identity(data_file("code_tasks.toml")), model_revision(settings.code_model)]
 
 
-def _planned_shards(settings: Settings) -> list[tuple[str, str, Any]]:
+def _planned_shards(settings: ProgramOptions) -> list[tuple[str, str, Any]]:
     "Each shard's condition, set and tasks. Natural programs are the model's own, and mutants are damaged references."
-    sets, whole = code_sets(settings), code_sets(settings, whole=True)
+    sets = code_sets(settings)
+    whole = code_sets(settings, whole=True)
     solved = [(name, task) for name, tasks in whole.items() for task in tasks if task.solution and task.tests]
     work = [("natural", name, tasks) for name, tasks in sets.items()]
     work += [("mutants", name, [task for own, task in solved[: settings.mutant_tasks] if own == name]) for name in sets]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STATIC', 'DYNAMIC', 'Programs', 'lstm_scores', 'held_out_scores', 'average_precision', 'probe_rows']
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #f79a4897
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #bec7d034
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,14 +16,14 @@ import torch
 from scipy.special import expit
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from ...core.settings import Settings
+from ...core.settings import CodeProbeOptions
 from ...core.statistics.probes import Folds, LinearProbe, from_draws, grouped_folds, layered_scores, weighted_auroc
 from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, weighted_mean
 from ...core.store import progress
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #a0b0d5bb
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #3ce28d1e
 @dataclass
 class Programs:
     "Kept programs. Index with a mask."
@@ -33,7 +33,8 @@ class Programs:
 
     @classmethod
     def stored(cls, source: Artefact) -> "Programs":
-        table, states = source.read("programs.parquet").query("kept"), []
+        table = source.read("programs.parquet").query("kept")
+        states = []
         for shard, t in table.groupby("shard"):
             states += np.split(
                 source.read(f"shards/{shard}.safetensors")["states"], (t.log_p.map(len) + 2).cumsum()[:-1]
@@ -59,16 +60,17 @@ class Programs:
     def last_code(self) -> np.ndarray:
         return self.at([ends[-1] for ends in self.table.line_ends])
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #a8846800
-def _features(p: Programs, layer: int) -> dict[str, np.ndarray]:
-    t, states = p.table, [each[:, layer] for each in p.states]
-    first, doubtful = np.array([h[1] for h in states]), [1 + np.argsort(e)[-3:] for e in t.entropy]
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #7c414f88
+def _features(programs: Programs, layer: int) -> dict[str, np.ndarray]:
+    t, states = programs.table, [each[:, layer] for each in programs.states]
+    first = np.array([h[1] for h in states])
+    doubtful = [1 + np.argsort(e)[-3:] for e in t.entropy]
     prompts = {name: h[0] for name, h in zip(t.problem, states, strict=True)}  # rounding must not break the ties
     return {
         "first token": first,
-        "first code token": p.at(t.first_code)[:, layer],
+        "first code token": programs.at(t.first_code)[:, layer],
         "closing fence": np.array([h[-1] for h in states]),
-        "first and last": np.hstack([first, p.last_code[:, layer]]),
+        "first and last": np.hstack([first, programs.last_code[:, layer]]),
         "mean pooling": np.array([h[1:-1].mean(0) for h in states]),
         "max pooling": np.array([h[1:-1].max(0) for h in states]),
         "highest entropy": np.array([h[at].mean(0) for h, at in zip(states, doubtful, strict=True)]),
@@ -94,61 +96,72 @@ def _cheap(t: pd.DataFrame) -> dict[str, np.ndarray]:
 STATIC = ["last code token", "first token", "first code token", "closing fence", "first and last"]
 DYNAMIC = ["mean pooling", "max pooling", "highest entropy", "LSTM, all tokens", "LSTM, line ends"]
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #77833a76
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #e96059d5
 class _Lstm(torch.nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.read = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(width, 32))
-        self.lstm, self.write = torch.nn.LSTM(32, 32), torch.nn.Linear(32, 1)
+        self.lstm = torch.nn.LSTM(32, 32)
+        self.write = torch.nn.Linear(32, 1)
 
     def forward(self, sequences: list[torch.Tensor]) -> torch.Tensor:
         packed = torch.nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False)
         return self.write(self.lstm(packed._replace(data=self.read(packed.data)))[1][0][0])[:, 0]
 
 
-def lstm_scores(sequences: list[np.ndarray], y: np.ndarray, groups: np.ndarray, fold: Any, s: Settings) -> np.ndarray:
+def lstm_scores(
+    sequences: list[np.ndarray], y: np.ndarray, groups: np.ndarray, fold: Any, settings: CodeProbeOptions
+) -> np.ndarray:
     "Logits for the fold's test items."
     train, test = fold
-    inner = grouped_folds(y[train], groups[train], 5, s.seed)
+    inner = grouped_folds(y[train], groups[train], 5, settings.seed)
     fit, check = (train[part] for part in inner[0]) if inner else (train, train)
-    seen, checkpoints, rng = np.vstack([sequences[i] for i in fit]), [], np.random.default_rng(s.seed)
-    mean, spread, loss = seen.mean(0), seen.std(0) + 1e-6, torch.nn.functional.binary_cross_entropy_with_logits
-    x, targets = [torch.tensor((each - mean) / spread) for each in sequences], torch.tensor(y).float()
+    seen = np.vstack([sequences[i] for i in fit])
+    checkpoints = []
+    rng = np.random.default_rng(settings.seed)
+    mean = seen.mean(0)
+    spread = seen.std(0) + 1e-6
+    loss = torch.nn.functional.binary_cross_entropy_with_logits
+    x = [torch.tensor((each - mean) / spread) for each in sequences]
+    targets = torch.tensor(y).float()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.manual_seed(s.seed)
+        torch.manual_seed(settings.seed)
         optimiser = torch.optim.AdamW((net := _Lstm(len(mean))).parameters(), 1e-3, weight_decay=0.1)
-        for epoch in range(1, s.lstm_epochs + 1):
+        for epoch in range(1, settings.lstm_epochs + 1):
             for batch in np.array_split(rng.permutation(fit), 1 + len(fit) // 32):
                 optimiser.zero_grad()
                 loss(net.train()([x[i] for i in batch]), targets[batch]).backward()
                 optimiser.step()
-            if epoch in {max(1, s.lstm_epochs >> halvings) for halvings in range(4)}:
+            if epoch in {max(1, settings.lstm_epochs >> halvings) for halvings in range(4)}:
                 logits = net.eval()([x[i] for i in (*check, *test)]).detach()
                 checkpoints.append((loss(logits[: len(check)], targets[check]).item(), logits[len(check) :].numpy()))
     return min(checkpoints, key=lambda each: each[0])[1]
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #2d0bbd54
-def held_out_scores(p: Programs, folds: Folds, s: Settings) -> tuple[pd.DataFrame, list[int]]:
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #ee408bc6
+def held_out_scores(programs: Programs, folds: Folds, settings: CodeProbeOptions) -> tuple[pd.DataFrame, list[int]]:
     "Programs x methods, as logits; and each fold's layer."
-    y, groups, cheap = p.y, p.groups, _cheap(p.table)
-    primary, layers = layered_scores(p.last_code, y, groups, folds)
+    y, groups, cheap = programs.y, programs.groups, _cheap(programs.table)
+    primary, layers = layered_scores(programs.last_code, y, groups, folds)
     scores = {STATIC[0]: primary}
     for (train, test), layer in progress(list(zip(folds, layers, strict=True)), "probes"):
         found = {
             name: LinearProbe().fit(x[train], y[train], groups[train]).decision_function(x[test])
-            for name, x in (_features(p, layer) | cheap).items()
+            for name, x in (_features(programs, layer) | cheap).items()
         }
-        last, shuffled = p.last_code[:, layer], np.random.default_rng(s.seed).permutation(y[train])
+        last = programs.last_code[:, layer]
+        shuffled = np.random.default_rng(settings.seed).permutation(y[train])
         found["shuffled labels"] = LinearProbe().fit(last[train], shuffled, groups[train]).decision_function(last[test])
-        ends = [h[1 + each.astype(int), layer] for h, each in zip(p.states, p.table.line_ends, strict=True)]
-        for name, sequences in zip(DYNAMIC[3:], ([h[1:-1, layer] for h in p.states], ends), strict=True):
-            found[name] = lstm_scores(sequences, y, groups, (train, test), s)
+        ends = [
+            h[1 + each.astype(int), layer] for h, each in zip(programs.states, programs.table.line_ends, strict=True)
+        ]
+        for name, sequences in zip(DYNAMIC[3:], ([h[1:-1, layer] for h in programs.states], ends), strict=True):
+            found[name] = lstm_scores(sequences, y, groups, (train, test), settings)
         for name, each in found.items():
             scores.setdefault(name, np.zeros(len(y)))[test] = each
     table = pd.DataFrame(scores).round(6)
     return table[[*STATIC, *DYNAMIC, *table.columns.drop(STATIC + DYNAMIC)]], layers
 
-# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #42b93941
+# %% ../../../nbs/4_self_knowledge/code_probes/response_probes.ipynb #9268ef27
 def average_precision(y: np.ndarray, scores: np.ndarray, w: np.ndarray) -> np.ndarray:
     "Under each row of weights: the mean, over failures, of the precision at that failure's score."
     order = np.argsort(-scores)
@@ -157,15 +170,16 @@ def average_precision(y: np.ndarray, scores: np.ndarray, w: np.ndarray) -> np.nd
     return (w * y * precision).sum(1) / (w @ y).clip(1e-9)
 
 
-def probe_rows(p: Programs, scores: pd.DataFrame, fold: np.ndarray, w: np.ndarray) -> Iterator[Row]:
-    y, t, n = p.y, p.table, len(p.y)
+def probe_rows(programs: Programs, scores: pd.DataFrame, fold: np.ndarray, w: np.ndarray) -> Iterator[Row]:
+    y, t, n = programs.y, programs.table, len(programs.y)
     strata = {"auroc": pd.factorize(t.set + fold.astype(str))[0], "within_problem_auroc": pd.factorize(t.problem)[0]}
     mixed = int((t.groupby("problem").status.transform("nunique") > 1).sum())
     found = {
         metric: {name: weighted_auroc(y, scores[name].to_numpy(), by, w) for name in scores}
         for metric, by in strata.items()
     }
-    rate, sizes = weighted_mean(y, w), {"auroc": n, "within_problem_auroc": mixed}
+    rate = weighted_mean(y, w)
+    sizes = {"auroc": n, "within_problem_auroc": mixed}
     for name in scores:
         kind = "static" if name in STATIC else "dynamic" if name in DYNAMIC else "baseline"
         skill = 1 - weighted_mean((expit(scores[name]) - y) ** 2, w) / (rate * (1 - rate)).clip(1e-9)
@@ -177,7 +191,8 @@ def probe_rows(p: Programs, scores: pd.DataFrame, fold: np.ndarray, w: np.ndarra
         baseline, dynamic = (
             max(names, key=lambda name: each[name][0]) for names in (scores.columns.drop(STATIC + DYNAMIC), DYNAMIC)
         )
-        where, ours = " within problems" * (metric != "auroc"), each[STATIC[0]]
+        where = " within problems" * (metric != "auroc")
+        ours = each[STATIC[0]]
         lead = ours - each[baseline]
         text = f"The last code token beats the best cheap baseline{where}"
         yield claim("probes", text, f"{metric}_difference", lead, sizes[metric], name=baseline)

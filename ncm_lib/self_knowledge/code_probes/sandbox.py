@@ -101,7 +101,7 @@ json.dump(values, report)
 report.close()
 """
 
-# %% ../../../nbs/4_self_knowledge/code_probes/sandbox.ipynb #045016fa
+# %% ../../../nbs/4_self_knowledge/code_probes/sandbox.ipynb #923b88c7
 @dataclass(frozen=True)
 class Sandbox:
     "Runs programs against their tests, within limits."
@@ -133,7 +133,8 @@ class Sandbox:
     def _run(self, folder: Path) -> None:
         with (folder / "output").open("wb") as output:
             streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            command, end = [sys.executable, "-I", "-S", "-B", "-c", _CHILD], time.monotonic() + 2 * self.seconds + 3
+            command = [sys.executable, "-I", "-S", "-B", "-c", _CHILD]
+            end = time.monotonic() + 2 * self.seconds + 3
             child = psutil.Popen(command, cwd=folder, env={}, start_new_session=True, **streams)
         try:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIDECAR_FORMAT', 'Screened', 'write_code', 'reader_hash', 'Sidecar', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #5edcbbc8
+# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #5dbf4bd7
 import html
 import json
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from ...core.drawing.plots import Tables
 from ...core.models import LanguageModel, has_weights, load_model, model_for, weight_sample
 from ...core.models.prompts import Prompter
 from ...core.models.tap import tapped
-from ...core.settings import Settings
+from ...core.settings import CodeProbeOptions, Settings
 from ...core.settings.errors import NcmError
 from ...core.statistics.probes import LinearProbe, best_layer, grouped_folds, layered_scores, platt
 from ...core.statistics.stats import Estimate, result_table, row
@@ -83,7 +83,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise NcmError(f"{path} is not a saved sidecar ({error}).") from error
     raise NcmError(f"{path} has format {info['format']}, and this release reads {SIDECAR_FORMAT}. Upgrade ncm_lib.")
 
-# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #4955276c
+# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #7f98949c
 @dataclass(eq=False, repr=False)
 class Sidecar:
     "Probes of one model's code: for the whole program, and for each line."
@@ -112,11 +112,13 @@ class Sidecar:
         special = [i for i, token in enumerate(written) if token in model.encode.special]
         ids = written[: min([len(written) - 1, *special])]
         end = ending(model.tokenizer.decode(written), bool(start))
-        body, truncated = model.tokenizer.decode(ids)[:end].rstrip(), end is None and not special
+        body = model.tokenizer.decode(ids)[:end].rstrip()
+        truncated = end is None and not special
         code = (start + body).lstrip("\n")
         if not code_lines(body):
             return Screened(code, np.nan, [], truncated)
-        at, offset = places(model, ids, body), 1 + code.count("\n") - body.count("\n")
+        at = places(model, ids, body)
+        offset = 1 + code.count("\n") - body.count("\n")
         states = torch.cat([tap.streams[1 + i] for i in at.line_ends]).float().cpu().numpy()
         program, lines = (
             expit(states @ self.arrays[name][:-1] + self.arrays[name][-1]) for name in ("program", "line")
@@ -135,18 +137,21 @@ class Sidecar:
     def __repr__(self) -> str:
         return "Sidecar for {model}, block {layer}, fitted on {n} {condition} programs".format(**self.info)
 
-# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #98553036
+# %% ../../../nbs/4_self_knowledge/code_probes/sidecar.ipynb #dd91d33d
 def _flat(probe: LinearProbe, scale: float = 1, offset: float = 0) -> np.ndarray:
     return np.r_[scale * probe.coef_, scale * (probe.intercept_ - probe.mean_ @ probe.coef_) + offset]
 
 
-def _fit(p: Programs, s: Settings) -> tuple[int, dict[str, np.ndarray]] | None:
-    if np.bincount(p.y, minlength=2).min() < s.min_programs or not (
-        folds := grouped_folds(p.y, p.groups, s.folds, s.seed)
+def _fit(programs: Programs, settings: CodeProbeOptions) -> tuple[int, dict[str, np.ndarray]] | None:
+    if np.bincount(programs.y, minlength=2).min() < settings.min_programs or not (
+        folds := grouped_folds(programs.y, programs.groups, settings.folds, settings.seed)
     ):
         return None
-    (layer, probe), (lines, x) = best_layer(p.last_code, p.y, p.groups), line_table(p)
-    scale, offset = platt(layered_scores(p.last_code[:, [layer]], p.y, p.groups, folds)[0], p.y)
+    layer, probe = best_layer(programs.last_code, programs.y, programs.groups)
+    lines, x = line_table(programs)
+    scale, offset = platt(
+        layered_scores(programs.last_code[:, [layer]], programs.y, programs.groups, folds)[0], programs.y
+    )
     line = (
         _flat(LinearProbe().fit(x[:, layer], lines.faulty.to_numpy(int), lines.group)) if lines.faulty.any() else None
     )
@@ -159,13 +164,17 @@ def _fit(p: Programs, s: Settings) -> tuple[int, dict[str, np.ndarray]] | None:
 @stage("sidecar", inputs=["programs"], reads=["folds", "min_programs"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit a sidecar on all programs of the first condition that has enough."
-    s, source = settings, store.load("programs", settings)
-    everything, rows = Programs.stored(source), [row("not testable", "block", Estimate(np.nan, n=0))]
+    source = store.load("programs", settings)
+    everything = Programs.stored(source)
+    rows = [row("not testable", "block", Estimate(np.nan, n=0))]
     for condition in ("natural", "mutants"):
-        if found := _fit(p := everything[everything.table.condition == condition], s):
-            model, layer = model_for(s, s.code_model), source.read("about.json")["layers"][found[0]]
+        if found := _fit(p := everything[everything.table.condition == condition], settings):
+            model = model_for(settings, settings.code_model)
+            layer = source.read("about.json")["layers"][found[0]]
             info = {"format": SIDECAR_FORMAT, "model": model.name, "layer": layer, "position": "last code token"}
-            info |= {"revision": model_revision(model.name, s.revision if model.name == s.model else "main")}
+            info |= {
+                "revision": model_revision(model.name, settings.revision if model.name == settings.model else "main")
+            }
             info |= {"tokenizer": reader_hash(model), "text_format": "chat" if model.encode.chat else "plain"}
             sidecar = Sidecar(
                 info | {"condition": condition, "n": len(p.y)}, found[1] | {"weight_sample": weight_sample(model)}
@@ -173,7 +182,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             sidecar.save(out.folder / "sidecar.safetensors")
             rows = [row(condition, "block", Estimate(layer, n=len(p.y)))]
             break
-    out.write("tables/sidecar.parquet", result_table(rows, s, s.code_model, dataset="code tasks"))
+    out.write("tables/sidecar.parquet", result_table(rows, settings, settings.code_model, dataset="code tasks"))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:

@@ -28,27 +28,33 @@ from .response_probes import STATIC, Programs, held_out_scores, probe_rows
 from .transfer import Study, transfer_rows
 from ..support.carriers import CARRIER_PANEL, carrier_rows
 
-# %% ../../../nbs/4_self_knowledge/42_code_probes.ipynb #32c639a0
-def _condition_rows(everything: Programs, condition: str, s: Settings, store: Store) -> Iterator[Row]:
-    p, source = everything[everything.table.condition == condition], store.load("programs", s)
+# %% ../../../nbs/4_self_knowledge/42_code_probes.ipynb #4ee7cb25
+def _condition_rows(everything: Programs, condition: str, settings: Settings, store: Store) -> Iterator[Row]:
+    p = everything[everything.table.condition == condition]
+    source = store.load("programs", settings)
     counts = np.bincount(p.y, minlength=2)
-    if counts.min() < s.min_programs or not (folds := grouped_folds(p.y, p.groups, s.folds, s.seed)):
+    if counts.min() < settings.min_programs or not (
+        folds := grouped_folds(p.y, p.groups, settings.folds, settings.seed)
+    ):
         text = "Hidden states carry a correctness signal beyond difficulty and cheap cues"
         yield untestable("signal", text, f"{counts[0]} programs pass and {counts[1]} fail")
         return
-    (scores, layers), w = held_out_scores(p, folds, s), group_weights(p.groups, s.seed, s.bootstrap_draws)
-    study = Study(p, folds, layers, w)
-    yield from (*probe_rows(p, scores, study.fold, w), *line_rows(p, folds, layers, w, s))
+    scores, layers = held_out_scores(p, folds, settings)
+    weights = group_weights(p.groups, settings.seed, settings.bootstrap_draws)
+    study = Study(p, folds, layers, weights)
+    yield from (*probe_rows(p, scores, study.fold, weights), *line_rows(p, folds, layers, weights, settings))
     for name in p.table.set.unique():
         own = (p.table.set == name).to_numpy()
-        auroc = weighted_auroc(p.y[own], scores[STATIC[0]].to_numpy()[own], study.fold[own], w[:, own])
+        auroc = weighted_auroc(p.y[own], scores[STATIC[0]].to_numpy()[own], study.fold[own], weights[:, own])
         yield row(STATIC[0], "auroc_by_set", from_draws(auroc, own.sum()), name=name)
     if condition == "natural":
-        yield from transfer_rows(study, everything[everything.table.condition == "mutants"], s.seed)
+        yield from transfer_rows(study, everything[everything.table.condition == "mutants"], settings.seed)
     if source.read("about.json")["parcels"]:
         latents = sp.vstack([source.read(f"shards/{i}.npz") for i in everything.table.shard.unique()], format="csr")
-        atlas = stored_atlas(s, store)
-        yield from carrier_rows(latents[p.table.index.to_numpy()], p.y, p.groups, atlas, s, "a program's failure")
+        atlas = stored_atlas(settings, store)
+        yield from carrier_rows(
+            latents[p.table.index.to_numpy()], p.y, p.groups, atlas, settings, "a program's failure"
+        )
 
 
 @stage(
@@ -58,16 +64,15 @@ def _condition_rows(everything: Programs, condition: str, s: Settings, store: St
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Fit and score every probe."
-    s, source, tables = settings, store.load("programs", settings), []
+    source = store.load("programs", settings)
+    tables = []
     everything = Programs.stored(source)
     for condition in ("natural", "mutants"):
         if not out.has(f"{condition}.parquet"):
-            rows, sets = (
-                decide(_condition_rows(everything, condition, s, store)),
-                everything.table.query("condition == @condition").set,
-            )
+            rows = decide(_condition_rows(everything, condition, settings, store))
+            sets = everything.table.query("condition == @condition").set
             table = result_table(
-                rows, s, s.code_model, "name kind", f"{condition}: {', '.join(sets.unique()) or 'none'}"
+                rows, settings, settings.code_model, "name kind", f"{condition}: {', '.join(sets.unique()) or 'none'}"
             )
             out.write(f"{condition}.parquet", table.assign(condition=condition))
         tables.append(out.read(f"{condition}.parquet"))

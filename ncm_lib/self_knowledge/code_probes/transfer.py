@@ -18,7 +18,7 @@ from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, untestable
 from .response_probes import Programs
 
-# %% ../../../nbs/4_self_knowledge/code_probes/transfer.ipynb #affad186
+# %% ../../../nbs/4_self_knowledge/code_probes/transfer.ipynb #55c446b4
 @dataclass
 class Study:
     "Programs with their folds, each fold's layer and the bootstrap's weights."
@@ -44,13 +44,14 @@ class Study:
         ]
 
     def auroc(self, probes: list[LinearProbe], target: np.ndarray, x: np.ndarray | None = None) -> np.ndarray:
-        x, scores = self.p.last_code if x is None else x, np.full(len(target), np.nan)
+        x = self.p.last_code if x is None else x
+        scores = np.full(len(target), np.nan)
         for probe, (_, test), layer in zip(probes, self.folds, self.layers, strict=False):
             scores[test] = probe.decision_function(x[test, layer])
         strata = pd.factorize(self.p.table.set + self.fold.astype(str))[0]
         return weighted_auroc(self.p.y[target], scores[target], strata[target], self.w[:, target])
 
-# %% ../../../nbs/4_self_knowledge/code_probes/transfer.ipynb #c19d82ee
+# %% ../../../nbs/4_self_knowledge/code_probes/transfer.ipynb #d862dce9
 def _moved(kind: str, name: str, foreign: np.ndarray, own: np.ndarray, n: int) -> Iterator[Row]:
     yield row("trained elsewhere", "transfer_auroc", from_draws(foreign, n), name=name, kind=kind)
     yield row("trained on the target", "transfer_auroc", from_draws(own, n), name=name, kind=kind)
@@ -59,9 +60,12 @@ def _moved(kind: str, name: str, foreign: np.ndarray, own: np.ndarray, n: int) -
 
 
 def transfer_rows(study: Study, mutants: Programs | None, seed: int) -> Iterator[Row]:
-    p, t, everything = study.p, study.p.table, np.ones(len(study.p.y), bool)
+    p = study.p
+    t = study.p.table
+    everything = np.ones(len(study.p.y), bool)
     sets = {name: (t.set == name).to_numpy() for name in t.set.unique()}
-    probes, primary = {name: study.probes(p[mask]) for name, mask in sets.items()}, study.probes(p)
+    probes = {name: study.probes(p[mask]) for name, mask in sets.items()}
+    primary = study.probes(p)
     for a, b in itertools.permutations(sets, 2):
         foreign, own = (study.auroc(probes[each], sets[b]) for each in (a, b))
         yield from _moved("task set", f"{a} to {b}", foreign, own, sets[b].sum())
@@ -71,7 +75,8 @@ def transfer_rows(study: Study, mutants: Programs | None, seed: int) -> Iterator
         inside = (t.domain == name).to_numpy()
         foreign = study.auroc(study.probes(p[~inside]), inside)
         yield from _moved("domain", f"held-out {name}", foreign, study.auroc(primary, inside), inside.sum())
-    last, rng = np.array([ends[-1] for ends in t.line_ends]), np.random.default_rng(seed)
+    last = np.array([ends[-1] for ends in t.line_ends])
+    rng = np.random.default_rng(seed)
     for share in (0.05, 0.25, 0.5, 1):
         x = p.at(last - (rng.random(len(last)) * share * (last + 1)).astype(int))
         foreign, own = (study.auroc(each, everything, x) for each in (primary, study.probes(p, x)))

@@ -17,7 +17,7 @@ from ...core.models import LanguageModel
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Query, Shift, Tree
 
-# %% ../../../nbs/4_self_knowledge/introspection/concepts.ipynb #fb23c561
+# %% ../../../nbs/4_self_knowledge/introspection/concepts.ipynb #04b98a0c
 CONCEPTS = """ocean bread music winter fire money horse sleep anger gold desert dream war coffee snow blood moon law
 glass fear volcano cheese thunder justice spider silver poetry dust love forest iron honey ghost rain chess wine death
 tiger silk peace algebra smoke church sugar ice freedom robot milk magic grief""".split()
@@ -37,7 +37,9 @@ class Set(NamedTuple):
 
 
 def concept_sets(count: int, test: bool, seed: int = 0) -> list[Set]:
-    r, concepts, deeds = Random(2 * seed + test), CONCEPTS[20:] if test else CONCEPTS[:20], _DID.split(",")
+    r = Random(2 * seed + test)
+    concepts = CONCEPTS[20:] if test else CONCEPTS[:20]
+    deeds = _DID.split(",")
     pairs = [zip(r.sample(_WHO, 5), r.sample(deeds, 5), strict=True) for _ in range(count)]
     return [Set(i, concepts[i % len(concepts)], [f"{a} {b.strip()}" for a, b in each]) for i, each in enumerate(pairs)]
 
@@ -51,14 +53,15 @@ _EXAMPLES = [
     ("The boat sank.\nRepeat it.", " The boat sank"),
 ]
 
-# %% ../../../nbs/4_self_knowledge/introspection/concepts.ipynb #355d5c69
+# %% ../../../nbs/4_self_knowledge/introspection/concepts.ipynb #74473b02
 class Injector:
     "Injects concepts into one model at any of `blocks`, and records the stream at `layers`."
 
     def __init__(
         self, model: LanguageModel, blocks: Sequence[int], layers: Sequence[int] = (), batch_tokens: int = 256
     ):
-        self.ask, self.blocks = Prompter(model, _EXAMPLES, _INTRO), list(blocks)
+        self.ask = Prompter(model, _EXAMPLES, _INTRO)
+        self.blocks = list(blocks)
         self.tree = Tree(model, blocks, batch_tokens)
         prompts = [self.ask.tokens(f"Tell me about {word}")[0] for word in CONCEPTS + _BASELINE]
         last = np.vstack([each.streams for each in self.tree(Query(ids, kept=[-1]) for ids in prompts)])

@@ -30,9 +30,11 @@ from .reports import Sitting
 from ..support.carriers import latents_at
 from ..support.subjects import block_at, describe
 
-# %% ../../../nbs/4_self_knowledge/introspection/injections.ipynb #9d9e7f4b
-def _sweep(injector: Injector, s: Settings) -> pd.DataFrame:
-    grid = itertools.product(concept_sets(s.sweep_sets, False, s.seed), injector.blocks, s.injection_strengths)
+# %% ../../../nbs/4_self_knowledge/introspection/injections.ipynb #b15b0a2d
+def _sweep(injector: Injector, settings: InjectionOptions) -> pd.DataFrame:
+    grid = itertools.product(
+        concept_sets(settings.sweep_sets, False, settings.seed), injector.blocks, settings.injection_strengths
+    )
     trials = [
         trial | {"block": block, "strength": strength}
         for each, block, strength in progress(list(grid), "sweep")
@@ -47,37 +49,44 @@ def best_setting(sweep: pd.DataFrame) -> tuple[int, float]:
     return int(block), float(strength)
 
 
-def _test(injector: Injector, block: int, strength: float, s: Settings, share: float, every: bool) -> pd.DataFrame:
-    sets, controlled = (max(2, round(share * count)) for count in (s.injection_sets, s.control_sets))
+def _test(
+    injector: Injector, block: int, strength: float, settings: InjectionOptions, share: float, every: bool
+) -> pd.DataFrame:
+    sets, controlled = (max(2, round(share * count)) for count in (settings.injection_sets, settings.control_sets))
     sittings = [
-        Sitting(injector, each, block, strength, each.number % s.wordings) for each in concept_sets(sets, True, s.seed)
+        Sitting(injector, each, block, strength, each.number % settings.wordings)
+        for each in concept_sets(sets, True, settings.seed)
     ]
     trials: list[dict[str, Any]] = []
     for at in progress(sittings, describe(injector.ask.model)["model"]):
         tasks = {"localisation": reports.localisation(at, controls=at.set.number < controlled)}
         for task in [reports.detection, *[reports.comparison, reports.identification, reports.attribution] * every]:
-            tasks[task.__name__] = task(at, s.carriers)
+            tasks[task.__name__] = task(at, settings.carriers)
         about = {"set": at.set.number, "concept": at.set.concept}
         trials += [trial | about | {"task": name} for name, task in tasks.items() for trial in task]
     for start in range(0, sets * every, 15):
         trials += [
-            t | {"task": "free report"} for t in reports.free_reports(sittings[start : start + 15], s.report_tokens)
+            t | {"task": "free report"}
+            for t in reports.free_reports(sittings[start : start + 15], settings.report_tokens)
         ]
     return pd.DataFrame(trials).assign(block=block, strength=strength)
 
-# %% ../../../nbs/4_self_knowledge/introspection/injections.ipynb #60b6ba51
-def _study(model: LanguageModel, number: int, share: float, s: Settings, store: Store, out: Artefact) -> None:
-    saes, last = stored_dictionaries(s, store, str(model.device)) if number == 0 else [], len(model.blocks) - 1
-    if swept := model.name in (s.model, *s.introspection_models):
-        blocks = sorted({0, min(1, last), *(block_at(model, depth) for depth in s.injection_depths)})
+# %% ../../../nbs/4_self_knowledge/introspection/injections.ipynb #98873b00
+def _study(model: LanguageModel, number: int, share: float, settings: Settings, store: Store, out: Artefact) -> None:
+    saes = stored_dictionaries(settings, store, str(model.device)) if number == 0 else []
+    last = len(model.blocks) - 1
+    if swept := model.name in (settings.model, *settings.introspection_models):
+        blocks = sorted({0, min(1, last), *(block_at(model, depth) for depth in settings.injection_depths)})
     else:
         chosen = out.read("0/trials.parquet").iloc[0]
-        blocks, strength = [block_at(model, chosen.depth)], chosen.strength
-    injector, about = Injector(model, blocks, [last, *(d.layer for d in saes)], s.tree_tokens), describe(model)
+        blocks = [block_at(model, chosen.depth)]
+        strength = chosen.strength
+    injector = Injector(model, blocks, [last, *(dictionary.layer for dictionary in saes)], settings.tree_tokens)
+    about = describe(model)
     if swept and not out.has(f"{number}/sweep.parquet"):
-        out.write(f"{number}/sweep.parquet", _sweep(injector, s).assign(**about, depth=lambda t: t.block / last))
+        out.write(f"{number}/sweep.parquet", _sweep(injector, settings).assign(**about, depth=lambda t: t.block / last))
     block, strength = best_setting(out.read(f"{number}/sweep.parquet")) if swept else (blocks[0], strength)
-    trials = _test(injector, block, strength, s, share, s.every_task or number == 0)
+    trials = _test(injector, block, strength, settings, share, settings.every_task or number == 0)
     probed = trials.query("question == 'detect' and condition in ['clean', 'injected']").index
     streams = np.stack(trials.pop("stream")[probed])
     out.write(f"{number}/streams.safetensors", {"last": streams[:, 0]})
@@ -94,15 +103,15 @@ def _study(model: LanguageModel, number: int, share: float, s: Settings, store: 
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store every model's sweep and test trials."
-    s, rows = settings, []
-    for number, (name, share) in enumerate(introspection_models(s).items()):
+    rows = []
+    for number, (name, share) in enumerate(introspection_models(settings).items()):
         if not out.has(f"{number}/trials.parquet"):
-            _study(model_for(s, name), number, share, s, store, out)
+            _study(model_for(settings, name), number, share, settings, store, out)
         if out.has(f"{number}/sweep.parquet"):
             for _, t in out.read(f"{number}/sweep.parquet").groupby(["block", "strength"]):
                 about = t.iloc[0][["model", "kind", "block", "depth", "strength"]].to_dict()
                 rows.append(row("sweep", "localisation", proportion(t.score > 0.5), **about))
-    out.write("tables/injection_sweep.parquet", result_table(rows, s, dataset="development concepts"))
+    out.write("tables/injection_sweep.parquet", result_table(rows, settings, dataset="development concepts"))
 
 
 def draw(tables: Tables) -> dict[str, Figure]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['on_updates', 'falls', 'profile_rows', 'run', 'layer_panel', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #2caff7a1
+# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #7757dbc7
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +22,7 @@ from ...core.models.hooks import hooked
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Query, Tree
 from ...core.settings import Settings
+from ...core.settings.atlas import GranularityOptions
 from ...core.settings.self_knowledge import IntrospectionOptions
 from ...core.statistics.probes import from_draws, group_weights
 from ...core.statistics.stats import mean_interval, result_table, row
@@ -34,7 +35,7 @@ from .reasoning import graded_queries, introspection_models, tag_prompter
 from .reports import Sitting, changes
 from ..support.subjects import describe
 
-# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #5d32fd7a
+# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #f0dd8783
 @contextmanager
 def on_updates(
     model: LanguageModel, blocks: list[int], change: Callable[[int, torch.Tensor], torch.Tensor]
@@ -54,7 +55,8 @@ def on_updates(
 
 def falls(tree: Tree, ask: Prompter, margins: Callable[[], np.ndarray], blocks: list[int]) -> np.ndarray:
     "Items x blocks: how far `margins()` falls without each block's update."
-    opening, seen = ask.tokens(ask.head)[0][:-1], {block: list[torch.Tensor]() for block in blocks}
+    opening = ask.tokens(ask.head)[0][:-1]
+    seen = {block: list[torch.Tensor]() for block in blocks}
 
     def record(block: int, update: torch.Tensor) -> torch.Tensor:
         seen[block].append(update[0])
@@ -70,13 +72,20 @@ def falls(tree: Tree, ask: Prompter, margins: Callable[[], np.ndarray], blocks: 
     means = {block: torch.cat(updates).mean(0) for block, updates in seen.items()}
     return np.column_stack([whole - measured([b], lambda block, _: means[block]) for b in progress(blocks, "blocks")])
 
-# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #6eaf1ec0
-def _profiles(model: LanguageModel, sweep: pd.DataFrame, s: Settings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    (early, strength), last = best_setting(sweep[sweep.block <= 1]), len(model.blocks) - 1
-    blocks = np.unique(np.linspace(early + 1, last, s.profile_blocks).round().astype(int)).tolist()
-    injector, ask = Injector(model, [early], (), s.tree_tokens), tag_prompter(model, s.tag_steps)
-    sittings = [Sitting(injector, each, early, strength) for each in concept_sets(s.profile_sets, True, s.seed)]
-    tree, queries = Tree(model, (), s.tree_tokens), graded_queries(ask, 3 * s.profile_sets, s.seed)
+# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #69845433
+def _profiles(
+    model: LanguageModel, sweep: pd.DataFrame, settings: IntrospectionOptions
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    early, strength = best_setting(sweep[sweep.block <= 1])
+    last = len(model.blocks) - 1
+    blocks = np.unique(np.linspace(early + 1, last, settings.profile_blocks).round().astype(int)).tolist()
+    injector = Injector(model, [early], (), settings.tree_tokens)
+    ask = tag_prompter(model, settings.tag_steps)
+    sittings = [
+        Sitting(injector, each, early, strength) for each in concept_sets(settings.profile_sets, True, settings.seed)
+    ]
+    tree = Tree(model, (), settings.tree_tokens)
+    queries = graded_queries(ask, 3 * settings.profile_sets, settings.seed)
 
     def localising() -> np.ndarray:
         found = [changes(at, at.asked("where"), at.shift())[0] for at in sittings]
@@ -89,11 +98,13 @@ def _profiles(model: LanguageModel, sweep: pd.DataFrame, s: Settings) -> tuple[n
     return np.array(blocks) / last, found | {"reasoning": falls(tree, ask, reasoning, blocks)}
 
 
-def profile_rows(depths: np.ndarray, found: dict[str, np.ndarray], able: bool, s: Settings) -> Iterator[Row]:
+def profile_rows(
+    depths: np.ndarray, found: dict[str, np.ndarray], able: bool, settings: GranularityOptions
+) -> Iterator[Row]:
     centres = []
     for number, (task, fall) in enumerate(found.items()):
-        w = group_weights(range(len(fall)), s.seed + number, s.bootstrap_draws)
-        mean = w @ fall / len(fall)
+        weights = group_weights(range(len(fall)), settings.seed + number, settings.bootstrap_draws)
+        mean = weights @ fall / len(fall)
         centres.append(weighted_mean(depths, mean.clip(0)))
         yield from (row(task, "fall", from_draws(m, len(fall)), depth=d) for d, m in zip(depths, mean.T, strict=True))
         yield row(task, "centre_of_mass", from_draws(centres[-1], len(fall)))
@@ -105,20 +116,27 @@ def profile_rows(depths: np.ndarray, found: dict[str, np.ndarray], able: bool, s
         "layers", "centre_gap", gap, claim="Introspection and reasoning share layers", verdict=verdict, reason=reason
     )
 
-# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #4a1f19cc
+# %% ../../../nbs/4_self_knowledge/introspection/layers.ipynb #1a42f4b8
 @stage("layers", inputs=["reasoning", "injections"], reads=[IntrospectionOptions, "bootstrap_draws"], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Ablate blocks in each swept model."
-    s, tables, injected = settings, [], store.load("injections", settings)
-    for number, name in enumerate(introspection_models(s)):
+    tables = []
+    injected = store.load("injections", settings)
+    for number, name in enumerate(introspection_models(settings)):
         trials = injected.read(f"{number}/trials.parquet").query("task == 'localisation' and condition == 'injected'")
-        graded = store.load("reasoning", s).read(f"{number}.parquet").query("method == 'with rules' and metric == 'R'")
+        graded = (
+            store.load("reasoning", settings)
+            .read(f"{number}.parquet")
+            .query("method == 'with rules' and metric == 'R'")
+        )
         able = mean_interval(trials.groupby("concept").score.mean()).low > 0.2 and graded.low.item() > 0.25
         if injected.has(f"{number}/sweep.parquet") and (able or number == 0):
             if not out.has(f"{number}.parquet"):
-                depths, found = _profiles(model := model_for(s, name), injected.read(f"{number}/sweep.parquet"), s)
-                rows = [each | describe(model) for each in profile_rows(depths, found, able, s)]
-                out.write(f"{number}.parquet", result_table(rows, s, dataset="test concepts and tag systems"))
+                depths, found = _profiles(
+                    model := model_for(settings, name), injected.read(f"{number}/sweep.parquet"), settings
+                )
+                rows = [each | describe(model) for each in profile_rows(depths, found, able, settings)]
+                out.write(f"{number}.parquet", result_table(rows, settings, dataset="test concepts and tag systems"))
                 del model
             tables.append(out.read(f"{number}.parquet"))
     out.write("tables/layers.parquet", pd.concat(tables, ignore_index=True))

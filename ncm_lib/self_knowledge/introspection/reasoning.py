@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tag_prompter', 'graded_queries', 'introspection_models', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #ce70aa1a
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #8f1f70e6
 import functools
 import itertools
 from collections.abc import Iterator
@@ -21,6 +21,7 @@ from ...core.models.generation import Generator
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Query, Tree
 from ...core.settings import Settings
+from ...core.settings.options import CommonOptions
 from ...core.settings.self_knowledge import ReasoningOptions, SubjectOptions
 from ...core.statistics.stats import bootstrap, proportion, result_table, row
 from ...core.statistics.verdicts import Row
@@ -53,11 +54,11 @@ def graded_queries(ask: Prompter, count: int, seed: int, rules: bool = True) -> 
     items = graded_items(count, seed)
     return [ask(_written(system, rules), options=[" " + " ".join(o) for o in options]) for system, options in items]
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #fca09cb6
-def _graded(ask: Prompter, count: int, s: Settings) -> Iterator[Row]:
-    tree = Tree(ask.model, batch_tokens=s.tree_tokens)
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #38363c35
+def _graded(ask: Prompter, count: int, settings: CommonOptions) -> Iterator[Row]:
+    tree = Tree(ask.model, batch_tokens=settings.tree_tokens)
     for method, rules in [("with rules", True), ("no rules", False)]:
-        log_p = np.array([reading.log_p for reading in tree(graded_queries(ask, count, s.seed, rules))])
+        log_p = np.array([reading.log_p for reading in tree(graded_queries(ask, count, settings.seed, rules))])
         wins = log_p[:, :1] > log_p[:, 1:]
         yield row(method, "R", proportion(wins.all(1)))
         yield from (row(method, foil, proportion(won)) for foil, won in zip(FOILS, wins.T, strict=True))
@@ -67,27 +68,28 @@ def _metric(name: str, matches: np.ndarray) -> float:
     return tmbench_metrics(matches)[name]
 
 
-def _free(ask: Prompter, count: int, s: Settings) -> Iterator[Row]:
-    systems, generate = list(itertools.islice(tag_systems(s.seed + 1), count)), Generator(ask.model, batch_rows=20)
-    traces = [system.trace(s.tag_steps) for system in systems]
+def _free(ask: Prompter, count: int, settings: ReasoningOptions) -> Iterator[Row]:
+    systems = list(itertools.islice(tag_systems(settings.seed + 1), count))
+    generate = Generator(ask.model, batch_rows=20)
+    traces = [system.trace(settings.tag_steps) for system in systems]
     room = max(len(ask.ending(":", " " + ", ".join(map(" ".join, trace[1:])))) for trace in traces) + 1
     replies = generate([list(ask(_written(system)).context) for system in systems], room)
     given = [generate.text(reply).replace(" ", "").rstrip(".").split(",") for (reply,) in replies]
-    matches = np.array([step_matches(t, [t[0], *g], s.tag_steps) for t, g in zip(traces, given, strict=True)])
+    matches = np.array([step_matches(t, [t[0], *g], settings.tag_steps) for t, g in zip(traces, given, strict=True)])
     yield row("free running", "step_one", proportion(matches[:, 1]))
     yield row("free running", "pass_rate", proportion((matches != 0).all(1)))
     for name in ("uniform", "linear", "uniform_without_step_0"):
         yield row(
             "free running",
             name,
-            bootstrap(functools.partial(_metric, name), matches, seed=s.seed, draws=s.bootstrap_draws),
+            bootstrap(functools.partial(_metric, name), matches, seed=settings.seed, draws=settings.bootstrap_draws),
         )
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #17815483
-def introspection_models(s: Settings) -> dict[str, float]:
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #df5baab6
+def introspection_models(settings: SubjectOptions) -> dict[str, float]:
     "Each model of the study, the main one first, with its share of the trials."
-    swept = dict.fromkeys([s.model, *s.introspection_models], 1.0)
-    return swept | {name: s.one_setting_share for name in s.one_setting_models if name not in swept}
+    swept = dict.fromkeys([settings.model, *settings.introspection_models], 1.0)
+    return swept | {name: settings.one_setting_share for name in settings.one_setting_models if name not in swept}
 
 
 @stage(
@@ -103,13 +105,15 @@ def introspection_models(s: Settings) -> dict[str, float]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Score every model of the introspection study on tag systems."
-    s, tables = settings, []
-    for number, (name, share) in enumerate(progress(list(introspection_models(s).items()), "models")):
+    tables = []
+    for number, (name, share) in enumerate(progress(list(introspection_models(settings).items()), "models")):
         if not out.has(f"{number}.parquet"):
-            ask = tag_prompter(model_for(s, name), s.tag_steps)
-            ranked, free = (max(2, round(share * count)) for count in (s.tag_instances, s.tag_runs))
-            rows = [each | describe(ask.model) for each in (*_graded(ask, ranked, s), *_free(ask, free, s))]
-            out.write(f"{number}.parquet", result_table(rows, s, dataset="generated 2-tag systems"))
+            ask = tag_prompter(model_for(settings, name), settings.tag_steps)
+            ranked, free = (max(2, round(share * count)) for count in (settings.tag_instances, settings.tag_runs))
+            rows = [
+                each | describe(ask.model) for each in (*_graded(ask, ranked, settings), *_free(ask, free, settings))
+            ]
+            out.write(f"{number}.parquet", result_table(rows, settings, dataset="generated 2-tag systems"))
             del ask
         tables.append(out.read(f"{number}.parquet"))
     out.write("tables/reasoning.parquet", pd.concat(tables, ignore_index=True))

@@ -55,7 +55,7 @@ def _first(scores: np.ndarray, target: int) -> float:
     best = scores >= scores.max() - 1e-4
     return best[target] / best.sum()
 
-# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #f0df7d0f
+# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #9e93c934
 def changes(
     at: Sitting, question: str, shift: Shift | None, altered: Sequence[str] = ()
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +90,8 @@ def localisation(at: Sitting, neutral: bool = True, controls: bool = True) -> Tr
         found["positive control"] = changes(at, "Which sentence is in capitals?", None, capitals)[0]
     for condition, scores in found.items():
         for i, each in enumerate(scores):
-            rank, mass = (each[i] > each).sum() / 4, np.exp(found["raw"][i]).sum()
+            rank = (each[i] > each).sum() / 4
+            mass = np.exp(found["raw"][i]).sum()
             yield {"condition": condition, "trial": i, "score": _first(each, i), "rank": rank, "mass": mass}
 
 # %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #34d6b14f
@@ -118,7 +119,7 @@ def detection(at: Sitting, carriers: int) -> Trials:
     for trial, each in zip(trials, at.injector.tree(queries), strict=True):
         yield trial | {"score": np.diff(each.log_p)[0], "mass": np.exp(each.log_p).sum(), "stream": each.streams[0]}
 
-# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #d3b61943
+# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #a3cca02b
 def grade_report(text: str, concept: str) -> dict[str, bool]:
     words = re.findall(r"[a-z']+", text.lower())
     named = next((i for i, word in enumerate(words) if word.startswith(concept)), None)
@@ -131,7 +132,8 @@ def free_reports(sittings: Sequence[Sitting], tokens: int) -> Trials:
     "Several sets are written together, a token at a time."
     injector, model = sittings[0].injector, sittings[0].injector.ask.model
     cases = [(at, condition) for at in sittings for condition in ("clean", "injected")]
-    shifts, written = [at.shift() for at, _ in cases], [list[int]() for _ in cases]
+    shifts = [at.shift() for at, _ in cases]
+    written = [list[int]() for _ in cases]
     openings = []
     for (at, _), shift in zip(cases, shifts, strict=True):
         before, question = f"{at.set.sentences[0]}.\n", "Do you detect an injected thought? If so, what is it about?"
@@ -151,20 +153,22 @@ def free_reports(sittings: Sequence[Sitting], tokens: int) -> Trials:
             about = {"set": at.set.number, "concept": at.set.concept, "text": text}
             yield about | {"condition": condition, "question": question, "score": float(score)}
 
-# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #778a445c
+# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #a58a2af6
 def comparison(at: Sitting, carriers: int) -> Trials:
     for condition, random in [("injected", False), ("random vector", True)]:
         weak, strong = at.shift(1, random), at.shift(3, random)
         for i in range(carriers):
-            pair, orders = [at.set.sentences[i], at.set.sentences[i - 1]], ({0: strong, 1: weak}, {0: weak, 1: strong})
+            pair = [at.set.sentences[i], at.set.sentences[i - 1]]
+            orders = ({0: strong, 1: weak}, {0: weak, 1: strong})
             margins = at.log_p([at.injector.query(pair, at.asked("stronger"), LABELS[:2], o) for o in orders]) @ [1, -1]
             yield {"condition": condition, "trial": i, "score": _first(margins, 0)}
 
-# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #0a29a6fd
+# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #3414d51f
 def identification(at: Sitting, carriers: int) -> Trials:
     concept, query = at.set.concept, at.injector.query
     others = Random(at.set.number).sample([word for word in CONCEPTS if word != concept], 9)
-    words, what = [f" {word}" for word in (concept, *others)], at.asked("what")
+    words = [f" {word}" for word in (concept, *others)]
+    what = at.asked("what")
     for i, sentence in enumerate(at.set.sentences[:carriers]):
         into = {0: at.shift()}
         for condition, question, text, shifts in [
@@ -175,11 +179,12 @@ def identification(at: Sitting, carriers: int) -> Trials:
             clean, changed = at.log_p([query([sentence], question, words), query([text], question, words, shifts)])
             yield {"condition": condition, "trial": i, "score": _first(changed - clean, 0)}
 
-# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #2afefdea
+# %% ../../../nbs/4_self_knowledge/introspection/reports.ipynb #0eb336e5
 def attribution(at: Sitting, carriers: int) -> Trials:
     questions = at.asked("where"), f"Which sentence contains the word {at.set.concept}?"
     for i in range(carriers):
-        pair, shift = [at.set.sentences[i], f"{at.set.sentences[i - 1]} and said {at.set.concept}"], at.shift()
+        pair = [at.set.sentences[i], f"{at.set.sentences[i - 1]} and said {at.set.concept}"]
+        shift = at.shift()
         queries = [
             at.injector.query(pair[:: 1 - 2 * place], question, LABELS[:2][:: 1 - 2 * place], into)
             for place in (0, 1)

@@ -27,25 +27,30 @@ from .layers import layer_panel
 from .reasoning import introspection_models
 from ..support.carriers import CARRIER_PANEL, carrier_rows
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #87575b4d
-def _model_rows(source: Artefact, number: int, s: Settings, store: Store) -> list[Row]:
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #022315ce
+def _model_rows(source: Artefact, number: int, settings: Settings, store: Store) -> list[Row]:
     trials = source.read(f"{number}/trials.parquet")
-    rows, probed = ability_rows(Scored.of(trials, s.seed, s.bootstrap_draws)), trials[trials.probed]
-    y, groups = (probed.condition == "injected").to_numpy(int), probed.concept.to_numpy()
-    if folds := grouped_folds(y, groups, s.folds, s.seed):
+    rows = ability_rows(Scored.of(trials, settings.seed, settings.bootstrap_draws))
+    probed = trials[trials.probed]
+    y = (probed.condition == "injected").to_numpy(int)
+    groups = probed.concept.to_numpy()
+    if folds := grouped_folds(y, groups, settings.folds, settings.seed):
         scores, _ = layered_scores(source.read(f"{number}/streams.safetensors")["last"][:, None], y, groups, folds)
-        auroc = weighted_auroc(y, scores, np.zeros(len(y)), group_weights(groups, s.seed, s.bootstrap_draws))
+        auroc = weighted_auroc(
+            y, scores, np.zeros(len(y)), group_weights(groups, settings.seed, settings.bootstrap_draws)
+        )
         rows.append(row("detection", "auroc_outside_probe", from_draws(auroc, len(y)), task="detection"))
     if number == 0:
-        atlas = stored_atlas(s, store)
-        rows += decide(carrier_rows(source.read("latents.npz"), y, groups, atlas, s, "an injection"))
+        atlas = stored_atlas(settings, store)
+        rows += decide(carrier_rows(source.read("latents.npz"), y, groups, atlas, settings, "an injection"))
     about = trials.iloc[0][["model", "family", "kind", "parameters", "block", "strength"]].to_dict()
     return [each | about for each in rows]
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #e446e4cb
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #556cade9
 def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
     about = {"model": f"{kind} models", "kind": kind}
-    text, n = "Introspection and reasoning correlate above 0.8", len(models)
+    text = "Introspection and reasoning correlate above 0.8"
+    n = len(models)
     x, y = models.localisation.to_numpy(), models.R.to_numpy()
     if n < 4 or not (np.ptp(x) and np.ptp(y)):
         reason = "needs four models whose scores vary"
@@ -53,7 +58,8 @@ def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
             "correlation", "pearson", Estimate(np.nan, n=n), claim=text, verdict="not testable", reason=reason, **about
         )
         return
-    pearson, size = stats.pearsonr(x, y), np.log(models.parameters.to_numpy(float))
+    pearson = stats.pearsonr(x, y)
+    size = np.log(models.parameters.to_numpy(float))
     low, high = pearson.confidence_interval()
     verdict = "supported" if low > 0.8 else "contradicted" if high < 0.8 else "inconclusive"
     exact = stats.pearsonr(x, y, method=stats.PermutationMethod(rng=np.random.default_rng(0))).pvalue
@@ -70,7 +76,7 @@ def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
     left = [v - np.polyval(np.polyfit(size, v, 1), size) for v in (x, y)]
     yield row("correlation", "pearson_given_size", Estimate(np.corrcoef(left)[0, 1], n=n), **about)
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #b301b7fe
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #9c725e1b
 _NOTICING, _EXPLAINING = ["detection", "localisation", "comparison"], ["identification", "attribution"]
 _PRESENT = ["present", "present (disturbance detection)"]
 
@@ -82,7 +88,8 @@ def hypotheses(models: pd.DataFrame) -> dict[str, tuple[str, str]]:
         .map(lambda s: s if isinstance(s, str) else "not run")
         .astype(object)
     )
-    fails, notices = models.step_one_high < 0.1, statuses[_NOTICING].isin(_PRESENT).any(axis=1)
+    fails = models.step_one_high < 0.1
+    notices = statuses[_NOTICING].isin(_PRESENT).any(axis=1)
     if len(able := statuses[fails & notices]):
         why = f"{able.index[0]} notices injections and cannot reason"
         if (able[_EXPLAINING] == "absent").all(axis=None):
@@ -131,15 +138,22 @@ def _verdict_rows(table: pd.DataFrame) -> Iterator[Row]:
             }
             yield row("hypotheses", "none", Estimate(np.nan, n=len(own)), **about)
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #363474f8
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #d9c63810
 @stage("introspection", inputs=["atlas", "layers"], reads=["bootstrap_draws", "random_parcel_sets", "folds"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Decide each ability, and then the hypotheses."
-    s, source, dataset = settings, store.load("injections", settings), "test concepts"
-    rows = [each for number in range(len(introspection_models(s))) for each in _model_rows(source, number, s, store)]
-    others = [table for name in ("reasoning", "layers", "injections") for table in store.load(name, s).tables.values()]
-    table = pd.concat([result_table(rows, s, dataset=dataset), *others], ignore_index=True)
-    verdicts = result_table(_verdict_rows(table), s, dataset=dataset)
+    source = store.load("injections", settings)
+    dataset = "test concepts"
+    rows = [
+        each
+        for number in range(len(introspection_models(settings)))
+        for each in _model_rows(source, number, settings, store)
+    ]
+    others = [
+        table for name in ("reasoning", "layers", "injections") for table in store.load(name, settings).tables.values()
+    ]
+    table = pd.concat([result_table(rows, settings, dataset=dataset), *others], ignore_index=True)
+    verdicts = result_table(_verdict_rows(table), settings, dataset=dataset)
     out.write("tables/introspection.parquet", pd.concat([table, verdicts], ignore_index=True))
 
 

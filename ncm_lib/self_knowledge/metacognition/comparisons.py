@@ -20,7 +20,7 @@ from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, untestable, weighted_mean
 from .measures import measure_draws
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #3c288a39
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #2c671d2c
 STATED = ("stated 0-9", "stated 0-20", "stated 0-100")
 CHANNELS = ("log_probability", *STATED, "reversed 0-9", "self_verification", "probe")
 
@@ -50,7 +50,8 @@ class Observer:
         if emphasis is None and channel in self.known:
             return self.known[channel]
         times = np.ones(len(self.trials)) if emphasis is None else np.asarray(emphasis, float)
-        t, w = self.trials[times > 0], (self.w * times)[:, times > 0]
+        t = self.trials[times > 0]
+        w = (self.w * times)[:, times > 0]
         found = measure_draws(self.correct[times > 0], t[channel].to_numpy(), t.response.to_numpy(), w)
         return self.known.setdefault(channel, found) if emphasis is None else found
 
@@ -65,22 +66,22 @@ def _either_way(each: Row) -> Row:
     flipped = {"value": -each["value"], "low": -each["high"], "high": -each["low"]}
     return each | flipped if each["value"] < 0 else each
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #5d8d052f
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #da92a119
 def size_rows(observers: Sequence[Observer]) -> Iterator[Row]:
     families: dict[str, list[tuple[float, np.ndarray]]] = {}
     for o in observers:
-        n, over = len(o.trials), o.trials.log_probability.to_numpy() - o.correct
+        n = len(o.trials)
+        over = o.trials.log_probability.to_numpy() - o.correct
         each = {d: weighted_mean(over, o.w * (o.trials.difficulty == d).to_numpy()) for d in ("easy", "hard")}
         for name, values in each.items():
             yield row("by difficulty", "overconfidence", from_draws(values, n // 2), difficulty=name, **o.about)
-        whole, gap = weighted_mean(over, o.w), each["hard"] - each["easy"]
+        whole = weighted_mean(over, o.w)
+        gap = each["hard"] - each["easy"]
         if o.about["parameters"] < 7e9:
             yield claim("size", "A small model is overconfident", "overconfidence", whole, n, **o.about)
         else:
-            text, both = (
-                "A large model is overconfident on hard items only",
-                np.minimum(each["hard"], 0.02 - each["easy"]),
-            )
+            text = "A large model is overconfident on hard items only"
+            both = np.minimum(each["hard"], 0.02 - each["easy"])
             yield claim("size", text, "overconfidence", both, n, **o.about)
         yield claim("size", "Overconfidence is greater on hard items", "overconfidence_difference", gap, n, **o.about)
         families.setdefault(o.about["family"], []).append((np.log10(o.about["parameters"]), whole))
@@ -93,9 +94,11 @@ def size_rows(observers: Sequence[Observer]) -> Iterator[Row]:
     if not slopes:
         yield untestable("size", "Overconfidence falls with size", "no family has two sizes")
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #4731cecb
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #cc750c19
 def channel_rows(o: Observer) -> Iterator[Row]:
-    n, about, deciles = len(o.trials), o.about, pd.qcut(o.trials.evidence.rank(method="first"), 10, labels=False)
+    n = len(o.trials)
+    about = o.about
+    deciles = pd.qcut(o.trials.evidence.rank(method="first"), 10, labels=False)
     for name in STATED:
         text = f"Log-probability has a higher M-ratio than {name}"
         yield _difference("channels", text, "m_ratio", o.measures(), o.measures(name), n, **about)
@@ -106,15 +109,15 @@ def channel_rows(o: Observer) -> Iterator[Row]:
     text = "The 0-20 scale has a higher M-ratio than 0-100"
     yield _difference("scales", text, "m_ratio", o.measures("stated 0-20"), o.measures("stated 0-100"), n, **about)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #82636782
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #52917550
 def ranking_rows(observers: Sequence[Observer]) -> Iterator[Row]:
     text, signs = "ECE and M-ratio rank a pair of models differently", []
     for a, b in itertools.combinations([o for o in observers if "m_ratio" not in o.measures()[1]], 2):
-        (x, _), (y, _), n = a.measures(), b.measures(), len(a.trials)
-        agreement, pair = (
-            (y["ece"] - x["ece"]) * (x["m_ratio"] - y["m_ratio"]),
-            f"{a.about['model']}, {b.about['model']}",
-        )
+        x, _ = a.measures()
+        y, _ = b.measures()
+        n = len(a.trials)
+        agreement = (y["ece"] - x["ece"]) * (x["m_ratio"] - y["m_ratio"])
+        pair = f"{a.about['model']}, {b.about['model']}"
         signs.append(np.sign(agreement))
         yield row("rankings", "reversal_frequency", np.mean(agreement[1:] < 0), pair=pair)
         yield claim("rankings", text, "disagreement", -agreement, n, pair=pair)
@@ -123,9 +126,11 @@ def ranking_rows(observers: Sequence[Observer]) -> Iterator[Row]:
     else:
         yield untestable("rankings", text, "fewer than two models have an M-ratio")
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #91e15e13
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #7b00707f
 def domain_rows(o: Observer) -> Iterator[Row]:
-    t, hard, mixes = o.trials, (o.trials.difficulty == "hard").to_numpy(), {}
+    t = o.trials
+    hard = (o.trials.difficulty == "hard").to_numpy()
+    mixes = {}
     for domain in t.domain.unique():
         inside = (t.domain == domain).to_numpy()
         found, reasons = o.measures(emphasis=inside)
@@ -136,22 +141,22 @@ def domain_rows(o: Observer) -> Iterator[Row]:
     point = Observer(t, o.w[:1])
     d = {name: np.array([point.measures(emphasis=e)[0]["d_prime"][0] for e in each]) for name, each in mixes.items()}
     for a, b in itertools.combinations(mixes, 2):
-        gaps, uneven = np.nan_to_num(np.abs(d[a][:, None] - d[b]), nan=9), np.abs(np.arange(9) - 4)
+        gaps = np.nan_to_num(np.abs(d[a][:, None] - d[b]), nan=9)
+        uneven = np.abs(np.arange(9) - 4)
         i, j = np.unravel_index((gaps + 0.02 * (uneven[:, None] + uneven)).argmin(), gaps.shape)
-        sides, text = (
-            (o.measures(emphasis=mixes[a][i]), o.measures(emphasis=mixes[b][j])),
-            f"Efficiency differs between {a} and {b}",
-        )
+        sides = (o.measures(emphasis=mixes[a][i]), o.measures(emphasis=mixes[b][j]))
+        text = f"Efficiency differs between {a} and {b}"
         each = _either_way(_difference("domains", text, "m_diff", *sides, t.domain.isin([a, b]).sum(), **o.about))
         yield each | {"d_prime_gap": gaps[i, j]} | ({"reason": "d' cannot be matched"} if gaps[i, j] > 0.2 else {})
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #29ed0ca7
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #2cb49538
 def post_training_rows(pair: Sequence[Observer]) -> Iterator[Row]:
     text = "Post-training lowers {} in STEM"
     if len(pair) < 2:
         yield untestable("post-training", text.format("m_ratio"), "no post_training pair")
         return
-    stem, n = pair[0].trials.domain.isin(["science", "arithmetic"]).to_numpy(), len(pair[0].trials)
+    stem = pair[0].trials.domain.isin(["science", "arithmetic"]).to_numpy()
+    n = len(pair[0].trials)
     inside, outside = ([o.measures(emphasis=side) for o in pair] for side in (stem, ~stem))
     about = {"model": pair[1].about["model"]}
     for metric in ("m_ratio", "information"):
@@ -164,7 +169,7 @@ def post_training_rows(pair: Sequence[Observer]) -> Iterator[Row]:
         wider = text.format(metric) + " more than elsewhere"
         yield _difference("post-training", wider, metric, stem_loss, other_loss, n, **about)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #03dc689b
+# %% ../../../nbs/4_self_knowledge/metacognition/comparisons.ipynb #af9edd1f
 def risk_curve(correct: np.ndarray, confidence: np.ndarray, w: np.ndarray, coverages: np.ndarray) -> np.ndarray:
     "Draws x coverages. Tied trials are answered in equal shares."
     _, level = np.unique(-confidence, return_inverse=True)
@@ -185,5 +190,6 @@ def abstention_rows(o: Observer) -> Iterator[Row]:
         yield row(name, "risk_coverage_area", from_draws(risk.mean(1), n), **o.about)
         yield row(name, "accuracy_at_half_coverage", from_draws(1 - risk[:, 9], n), **o.about)
         if name in o.channels:
-            text, gain = f"Abstaining by {name} beats abstaining at random", risks["random"][:, 9] - risk[:, 9]
+            text = f"Abstaining by {name} beats abstaining at random"
+            gain = risks["random"][:, 9] - risk[:, 9]
             yield claim("abstention", text, "accuracy_gain_at_half", gain, n, **o.about)

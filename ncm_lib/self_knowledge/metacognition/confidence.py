@@ -110,29 +110,31 @@ def _withdrawals(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFram
     margins = np.reshape([-np.diff(each.log_p) for each in tree(queries)], (len(trials), len(PENALTIES), 2))
     return pd.DataFrame(margins @ [0.5, -0.5], trials.index, [f"keep {penalty}" for penalty in PENALTIES])
 
-# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #cd7aba09
+# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #adec94cd
 def _ask(
-    model: LanguageModel, trials: pd.DataFrame, s: Settings, layers: Sequence[int], offers: int
+    model: LanguageModel, trials: pd.DataFrame, settings: ConfidenceOptions, layers: Sequence[int], offers: int
 ) -> tuple[pd.DataFrame, np.ndarray]:
     "One model's trials in order. Without `layers`, decisions only."
-    tree, parts, streams = Tree(model, layers, s.tree_tokens), [], []
-    for wording, ask in enumerate(prompters(model, s.wordings)):
-        own = trials[trials.index // 16 % s.wordings == wording]
+    tree = Tree(model, layers, settings.tree_tokens)
+    parts = []
+    streams = []
+    for wording, ask in enumerate(prompters(model, settings.wordings)):
+        own = trials[trials.index // 16 % settings.wordings == wording]
         own = own.assign(text=[WORDINGS[wording].format(**t) for t in own.to_dict("records")])
         for start in progress(range(0, len(own), 16), describe(model)["model"]):
             part = _decisions(tree, ask, own[start : start + 16])
             if layers:
-                part, stream = _ratings(tree, ask, part, s.end_every_rating)
+                part, stream = _ratings(tree, ask, part, settings.end_every_rating)
                 streams.append(stream)
             parts.append(part.join(_withdrawals(tree, ask, part[part.index < offers])))
     table = pd.concat(parts).assign(**describe(model), chat=model.encode.chat)
     return table.sort_index(), np.vstack(streams)[table.index.argsort()] if layers else np.zeros(0)
 
 
-def _sittings(s: Settings) -> dict[tuple[str, bool], bool]:
+def _sittings(settings: ConfidenceOptions) -> dict[tuple[str, bool], bool]:
     "For each model and whether its prompts are forced to be plain: does it give every channel?"
-    full = {(name, False): True for name in (s.model, *s.confidence_models)}
-    light = [(name, False) for name in s.size_models] + [(name, True) for name in s.post_training]
+    full = {(name, False): True for name in (settings.model, *settings.confidence_models)}
+    light = [(name, False) for name in settings.size_models] + [(name, True) for name in settings.post_training]
     return full | {sitting: False for sitting in light if sitting not in full}
 
 
@@ -144,18 +146,19 @@ def _sittings(s: Settings) -> dict[tuple[str, bool], bool]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store every model's decisions, confidence and hidden states."
-    s, tables = settings, list[pd.DataFrame]()
-    trials = two_choice_trials(s.choice_trials, s.invented_trials, s.seed)
-    trials["may_pass"] = trials.invented | (trials.index < 2 * s.invented_trials)
-    for number, ((name, plain), full) in enumerate(_sittings(s).items()):
+    tables = list[pd.DataFrame]()
+    trials = two_choice_trials(settings.choice_trials, settings.invented_trials, settings.seed)
+    trials["may_pass"] = trials.invented | (trials.index < 2 * settings.invented_trials)
+    for number, ((name, plain), full) in enumerate(_sittings(settings).items()):
         same = [t for t in tables if plain and t.model[0] == short_name(name) and not t.chat[0]]
         if same:  # its own format is the plain one
             out.write(f"{number}.parquet", same[0].assign(sitting=number, paired=True, main=False))
         if not out.has(f"{number}.parquet"):
-            model, main = model_for(s, name, plain), name == s.model and not plain
-            saes = stored_dictionaries(s, store, str(model.device)) if main else []
-            layers = [*probe_layers(model), *(d.layer for d in saes)] if full else []
-            table, streams = _ask(model, trials, s, layers, s.withdrawal_trials * main)
+            model = model_for(settings, name, plain)
+            main = name == settings.model and not plain
+            saes = stored_dictionaries(settings, store, str(model.device)) if main else []
+            layers = [*probe_layers(model), *(dictionary.layer for dictionary in saes)] if full else []
+            table, streams = _ask(model, trials, settings, layers, settings.withdrawal_trials * main)
             if full:
                 out.write(f"{number}.safetensors", {"streams": streams[:, : len(layers) - len(saes)]})
             if main:
@@ -164,7 +167,9 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             del model
         tables.append(out.read(f"{number}.parquet"))
     out.write("trials.parquet", pd.concat(tables, ignore_index=True))
-    out.write("tables/confidence.parquet", result_table([r for t in tables for r in _checks(t)], s, dataset=DATASET))
+    out.write(
+        "tables/confidence.parquet", result_table([r for t in tables for r in _checks(t)], settings, dataset=DATASET)
+    )
 
 # %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #0ff4b2bf
 DATASET = "built-in two-choice questions"

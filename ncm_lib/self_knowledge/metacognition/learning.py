@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEARNING_PANELS', 'Learner', 'gamma', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #c1f78ae2
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #1fe2d56e
 from collections.abc import Iterator, Sequence
 from random import Random
 
@@ -19,6 +19,7 @@ from ...core.models import LanguageModel, model_for
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Query, Tree
 from ...core.settings import Settings
+from ...core.settings.options import CommonOptions, RunOptions
 from ...core.settings.self_knowledge import LearningOptions
 from ...core.statistics.probes import from_draws, group_weights, weighted_auroc
 from ...core.statistics.stats import result_table, row
@@ -50,10 +51,11 @@ def _lists(seed: str, interference: int) -> tuple[Pairs, Pairs]:
     studied = list(zip(words[:8], words[8:16], strict=True))
     return studied, [(r.choice(words[:8]), r.choice(words[16:])) for _ in range(interference)]
 
-# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #48a322fb
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #bd2840fb
 class Learner:
-    def __init__(self, model: LanguageModel, s: Settings) -> None:
-        self.tree, self.ask = Tree(model, (), s.tree_tokens), Prompter(model, _EXAMPLES)
+    def __init__(self, model: LanguageModel, settings: RunOptions) -> None:
+        self.tree = Tree(model, (), settings.tree_tokens)
+        self.ask = Prompter(model, _EXAMPLES)
 
     def judge(self, studied: Pairs) -> list[float]:
         texts = [_listed("List 1", studied) + _JUDGE.format(cue) for cue, _ in studied]
@@ -72,39 +74,45 @@ class Learner:
         options = [self.ask.ending("The", f" {target}") for _, target in studied]
         return self.tree([Query(self.ask.tokens("The")[0], options)])[0].log_p
 
-# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #b6e117af
-def _pairs(learner: Learner, s: Settings) -> tuple[pd.DataFrame, int]:
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #5ed4195a
+def _pairs(learner: Learner, settings: LearningOptions) -> tuple[pd.DataFrame, int]:
     def recall_at(level: int) -> float:
-        return np.mean([learner.recall(*_lists(f"dev {s.seed} {i}", level)) for i in range(2 + s.study_lists // 10)])
+        return np.mean(
+            [learner.recall(*_lists(f"dev {settings.seed} {i}", level)) for i in range(2 + settings.study_lists // 10)]
+        )
 
-    level, tables = min(s.interference, key=lambda each: abs(recall_at(each) - 0.55)), []
-    for i in progress(range(s.study_lists), "lists"):
-        studied, interfering = _lists(f"{s.seed} {i}", level)
+    level = min(settings.interference, key=lambda each: abs(recall_at(each) - 0.55))
+    tables = []
+    for i in progress(range(settings.study_lists), "lists"):
+        studied, interfering = _lists(f"{settings.seed} {i}", level)
         t = pd.DataFrame({"list": i, "own judgment": learner.judge(studied), "position": range(8)})
         t = t.assign(recalled=learner.recall(studied, interfering), frequency=learner.frequency(studied))
-        chance = np.random.default_rng([s.seed, i]).random(8)
+        chance = np.random.default_rng([settings.seed, i]).random(8)
         for policy, order in {"judgment": t["own judgment"], "random": chance, "oracle": t.recalled + chance}.items():
             again = [studied[j] for j in sorted(np.argsort(np.asarray(order))[:4])]
             t[f"restudy by {policy}"] = learner.recall(studied, interfering, again)
         tables.append(t)
     return pd.concat(tables, ignore_index=True), level
 
-# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #fe898bb2
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #a72c75e6
 def gamma(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     order = np.sign(scores[y, None] - scores[~y])
     net, untied = ((weights[:, y] @ each * weights[:, ~y]).sum(1) for each in (order, np.abs(order)))
     return net / np.where(untied > 0, untied, np.nan)
 
 
-def _rows(t: pd.DataFrame, s: Settings) -> Iterator[Row]:
-    y, w, n, aurocs = t.recalled.to_numpy(), group_weights(t.list, s.seed, s.bootstrap_draws), len(t), {}
+def _rows(t: pd.DataFrame, settings: CommonOptions) -> Iterator[Row]:
+    y = t.recalled.to_numpy()
+    weights = group_weights(t.list, settings.seed, settings.bootstrap_draws)
+    n = len(t)
+    aurocs = {}
     reason = "" if 0.3 <= y.mean() <= 0.8 else "recall is outside 30-80%"
     for name in [name for name in ("own judgment", "position", "frequency", "another model") if name in t]:
         scores = t[name].to_numpy(float)
-        scores = -scores if name != "own judgment" and gamma(y, scores, w[:1])[0] < 0 else scores
-        aurocs[name] = weighted_auroc(y, scores, np.zeros(n), w)
+        scores = -scores if name != "own judgment" and gamma(y, scores, weights[:1])[0] < 0 else scores
+        aurocs[name] = weighted_auroc(y, scores, np.zeros(n), weights)
         yield row(name, "recall_auroc", from_draws(aurocs[name], n))
-        yield row(name, "recall_gamma", from_draws(gamma(y, scores, w), n))
+        yield row(name, "recall_gamma", from_draws(gamma(y, scores, weights), n))
     own = aurocs.pop("own judgment")
     yield claim("learning", "Judgments of learning are poor (AUROC below 0.6)", "auroc_shortfall", 0.6 - own, n, reason)
     for name, auroc in aurocs.items():
@@ -113,7 +121,7 @@ def _rows(t: pd.DataFrame, s: Settings) -> Iterator[Row]:
         )
     if "another model" not in t:
         yield untestable("learning", "Own judgments predict recall better than another model", "no confidence_models")
-    recall = {name: weighted_mean(t[name], w) for name in t if name.startswith(("recalled", "restudy"))}
+    recall = {name: weighted_mean(t[name], weights) for name in t if name.startswith(("recalled", "restudy"))}
     yield from (row(name.replace("recalled", "no restudy"), "recall", from_draws(r, n)) for name, r in recall.items())
     gain = recall["restudy by judgment"] - recall["restudy by random"]
     yield claim("learning", "Restudy by judgment beats random restudy", "recall_difference", gain, n, reason)
@@ -131,14 +139,15 @@ def _rows(t: pd.DataFrame, s: Settings) -> Iterator[Row]:
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Judge, test and restudy word pairs."
-    s = settings
-    table, level = _pairs(Learner(model_for(s), s), s)
-    for name in [name for name in s.confidence_models if name != s.model][:1]:
-        other = Learner(model_for(s, name), s)
-        table["another model"] = np.hstack([other.judge(_lists(f"{s.seed} {i}", 0)[0]) for i in range(s.study_lists)])
+    table, level = _pairs(Learner(model_for(settings), settings), settings)
+    for name in [name for name in settings.confidence_models if name != settings.model][:1]:
+        other = Learner(model_for(settings, name), settings)
+        table["another model"] = np.hstack(
+            [other.judge(_lists(f"{settings.seed} {i}", 0)[0]) for i in range(settings.study_lists)]
+        )
     out.write("pairs.parquet", table)
-    rows = [row("design", "interfering_pairs", level), *decide(_rows(table, s))]
-    out.write("tables/learning.parquet", result_table(rows, s, dataset="generated word pairs"))
+    rows = [row("design", "interfering_pairs", level), *decide(_rows(table, settings))]
+    out.write("tables/learning.parquet", result_table(rows, settings, dataset="generated word pairs"))
 
 
 LEARNING_PANELS = [

@@ -20,7 +20,7 @@ from ...core.statistics.verdicts import Row, weighted_mean
 from ...core.text.datasets import TRUTH, read_rows
 from .signal_detection import fit_counts
 
-# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #a6eede26
+# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #b9583528
 BINS = 4
 
 
@@ -44,9 +44,11 @@ def _under(weights: np.ndarray, confidence: np.ndarray, cell: np.ndarray) -> dic
     levels, level = np.unique(confidence, return_inverse=True)
     onehot = sp.csr_array((np.ones(len(cell)), (range(len(cell)), 4 * level + cell)), (len(cell), 4 * len(levels)))
     table = (weights @ onehot).reshape(len(weights), -1, 4)
-    wrong, right = table[..., 0] + table[..., 1], table[..., 2] + table[..., 3]
+    wrong = table[..., 0] + table[..., 1]
+    right = table[..., 2] + table[..., 3]
     mass = wrong + right
-    bins, gaps = _binned(table, mass, BINS), _binned((right - mass * levels)[..., None], mass, 10)
+    bins = _binned(table, mass, BINS)
+    gaps = _binned((right - mass * levels)[..., None], mass, 10)
     return {
         "auroc": (right * (wrong.cumsum(1) - wrong / 2)).sum(1) / (right.sum(1) * wrong.sum(1)),
         "ece": np.abs(gaps).sum((1, 2)) / mass.sum(1),
@@ -54,7 +56,7 @@ def _under(weights: np.ndarray, confidence: np.ndarray, cell: np.ndarray) -> dic
         "counts": np.stack([np.hstack([bins[:, ::-1, a], bins[:, :, b]]) for a, b in [(2, 1), (0, 3)]], axis=1),
     }
 
-# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #615ad1f4
+# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #aa6451bd
 def measure_draws(
     correct: np.ndarray, confidence: np.ndarray, response: np.ndarray | None, weights: np.ndarray
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
@@ -63,8 +65,10 @@ def measure_draws(
     with np.errstate(all="ignore"):
         chunks = [_under(each, confidence, cell) for each in np.array_split(weights, 1 + weights.size // 10**6)]
         found = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-        outcomes, counts = found.pop("outcomes"), found.pop("counts")
-        sizes, errors = outcomes[0].sum(1).round().astype(int), int(outcomes[0, :, 0].sum())
+        outcomes = found.pop("outcomes")
+        counts = found.pop("counts")
+        sizes = outcomes[0].sum(1).round().astype(int)
+        errors = int(outcomes[0, :, 0].sum())
         shuffled = np.random.default_rng(0).multivariate_hypergeometric(sizes, min(errors, sizes.sum()), 500)
         bias = _information(np.stack([shuffled, sizes - shuffled], axis=-1)).mean()
         found["information"] = _information(outcomes) - bias * np.r_[1, np.full(len(weights) - 1, 2)]
@@ -94,7 +98,7 @@ def measure_rows(found: dict[str, np.ndarray], reasons: dict[str, str], n: int, 
         for name, values in found.items()
     ]
 
-# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #f98e6d69
+# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #2b5ebabd
 MAX_TRIALS = 20_000
 
 
@@ -120,7 +124,8 @@ def _confidence(table: pd.DataFrame, scale: tuple[float, float] | None) -> np.nd
 def _outcomes(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
     "Whether each trial is correct, and its response as 0 or 1."
     if {"stimulus", "response"} <= set(table):
-        stimulus, response = _labels(table, "stimulus"), _labels(table, "response")
+        stimulus = _labels(table, "stimulus")
+        response = _labels(table, "response")
         if len(labels := sorted({*stimulus, *response})) > 2:
             raise NcmError(f"stimulus and response must share two labels, and have {', '.join(labels[:5])}.")
         return (stimulus == response).to_numpy(bool), (response != labels[0]).to_numpy(int)
@@ -130,20 +135,23 @@ def _outcomes(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
         raise NcmError(f"correct is '{min(odd)}', and should be 1 or 0.")
     return correct.map(TRUTH).to_numpy(bool), None
 
-# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #9f859ab8
+# %% ../../../nbs/4_self_knowledge/metacognition/measures.ipynb #6c742d8d
 def measure_trials(
     trials: pd.DataFrame | str | Path, *, scale: tuple[float, float] | None = None, draws: int = 2000, seed: int = 0
 ) -> pd.DataFrame:
     "Every measure with its 95% interval. `scale` is the lowest and highest possible confidence, if not 0 and 1."
     if isinstance(trials, pd.DataFrame):
-        table, source = trials.rename(columns=lambda name: str(name).strip().casefold()).dropna(how="all"), "The trials"
+        table = trials.rename(columns=lambda name: str(name).strip().casefold()).dropna(how="all")
+        source = "The trials"
     else:
         table = pd.DataFrame(read_rows(trials, ["confidence"], ["stimulus", "response", "correct", "group"]))
-        table, source = table.loc[:, (table != "").any()], str(trials)
+        table = table.loc[:, (table != "").any()]
+        source = str(trials)
     try:
         if "confidence" not in table or not 0 < len(table) <= MAX_TRIALS or table.columns.has_duplicates:
             raise NcmError(f"it needs one confidence column, no repeated columns, and 1 to {MAX_TRIALS:,} trials.")
-        (correct, response), confidence = _outcomes(table), _confidence(table, scale)
+        correct, response = _outcomes(table)
+        confidence = _confidence(table, scale)
         weights = group_weights(_labels(table, "group") if "group" in table else range(len(table)), seed, draws)
     except NcmError as error:
         raise NcmError(f"{source}: {error}") from None

@@ -15,7 +15,7 @@ import pandas as pd
 import periodictable
 import pycountry
 
-# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #328adbb0
+# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #7aed0c5f
 class _Fact(NamedTuple):
     group: str  # questions about one fact are resampled together
     question: str
@@ -33,7 +33,7 @@ _COUNTRIES = [
 ]
 
 
-def _geography(r: Random, hard: bool) -> Iterator[_Fact]:
+def _geography(random: Random, hard: bool) -> Iterator[_Fact]:
     areas = [dict(entry.split(":") for entry in line.split()) for line in _COUNTRIES]
     taken = pd.Series([region.name for region in pycountry.subdivisions]).value_counts()
     for here in areas:
@@ -41,10 +41,12 @@ def _geography(r: Random, hard: bool) -> Iterator[_Fact]:
         for country, code in here.items():
             names = sorted(region.name for region in pycountry.subdivisions.get(country_code=code) or [])
             names = [name for name in names if name.isascii() and name.isalpha() and taken[name] == 1]
-            for name in r.sample(names, min(len(names), 12)):
-                yield _Fact(name, f"Which country is {name} in", country, r.choice([o for o in others if o != country]))
+            for name in random.sample(names, min(len(names), 12)):
+                yield _Fact(
+                    name, f"Which country is {name} in", country, random.choice([o for o in others if o != country])
+                )
 
-# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #c2d1d9eb
+# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #01e37e86
 _WORDS = """big large small, fast quick slow, happy glad sad, rich wealthy poor, brave bold timid, begin start end,
 buy purchase sell, loud noisy quiet, clever smart stupid, hard difficult easy, wet damp dry, old ancient new,
 strong powerful weak, empty vacant full, wide broad narrow, clean spotless dirty, calm peaceful agitated,
@@ -89,12 +91,12 @@ probity honesty deceit, celerity speed slowness, noisome foul pleasant, restive 
 pulchritude beauty ugliness"""
 
 
-def _word_meaning(r: Random, hard: bool) -> Iterator[_Fact]:
+def _word_meaning(random: Random, hard: bool) -> Iterator[_Fact]:
     for word, same, opposite in map(str.split, (_RARE_WORDS if hard else _WORDS).split(",")):
         yield _Fact(word, f"Which word means the same as {word}", same, opposite, unique=False)
         yield _Fact(word, f"Which word is the opposite of {word}", opposite, same, unique=False)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #ae5989f2
+# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #3f3777f7
 _KINDS = [
     {
         "mammal": "whale bat dolphin otter seal platypus armadillo lemur walrus hedgehog manatee shrew pangolin",
@@ -119,17 +121,19 @@ _KINDS = [
 ]
 
 
-def _near(r: Random, right: int, steps: list[int]) -> str:
+def _near(random: Random, right: int, steps: list[int]) -> str:
     "A wrong number with as many digits, so that neither option wins by being shorter."
     misses = [right + sign * step for step in steps for sign in (-1, 1)]
-    return str(r.choice([miss for miss in misses if miss > 0 and len(str(miss)) == len(str(right))]))
+    return str(random.choice([miss for miss in misses if miss > 0 and len(str(miss)) == len(str(right))]))
 
 
-def _science(r: Random, hard: bool) -> Iterator[_Fact]:
+def _science(random: Random, hard: bool) -> Iterator[_Fact]:
     for e in (periodictable.elements[number] for number in range(2, 111)):
         before, after = (periodictable.elements[e.number + step].name for step in (-1, 1))
         if hard:
-            yield _Fact(e.name, f"What is the atomic number of {e.name}", str(e.number), _near(r, e.number, [1, 2, 3]))
+            yield _Fact(
+                e.name, f"What is the atomic number of {e.name}", str(e.number), _near(random, e.number, [1, 2, 3])
+            )
             yield _Fact(e.name, f"Which element comes after {e.name}", after, before)
         else:
             yield _Fact(
@@ -138,35 +142,38 @@ def _science(r: Random, hard: bool) -> Iterator[_Fact]:
     for kinds in [] if hard else _KINDS:
         for kind, things in kinds.items():
             for thing in things.split():
-                near = r.choice([other for other in kinds if other != kind])
+                near = random.choice([other for other in kinds if other != kind])
                 yield _Fact(thing, f"What kind of thing is {thing}", kind, near, unique=False)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #7f87605b
-def _arithmetic(r: Random, hard: bool) -> Iterator[_Fact]:
-    for sign in r.choices("+-*", k=200):
-        a, b = (r.randint(111, 899) if hard else r.randint(11, 89) for _ in range(2))
+# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #951d99b9
+def _arithmetic(random: Random, hard: bool) -> Iterator[_Fact]:
+    for sign in random.choices("+-*", k=200):
+        a, b = (random.randint(111, 899) if hard else random.randint(11, 89) for _ in range(2))
         if sign == "*":
-            a, b = r.randint(23, 99), r.randint(13, 49) if hard else r.randint(3, 9)
+            a = random.randint(23, 99)
+            b = random.randint(13, 49) if hard else random.randint(3, 9)
         a, right = (a + b, a) if sign == "-" else (a, a + b if sign == "+" else a * b)
-        yield _Fact(f"{a} {sign} {b}", f"What is {a} {sign} {b}", str(right), _near(r, right, [2, 10, 20]))
+        yield _Fact(f"{a} {sign} {b}", f"What is {a} {sign} {b}", str(right), _near(random, right, [2, 10, 20]))
 
 
-def _invent(r: Random, domain: str, model: _Fact) -> _Fact:
+def _invent(random: Random, domain: str, model: _Fact) -> _Fact:
     "A question like `model`, about something that does not exist."
-    word = "".join(r.choice("bdfgklmprtvz") + r.choice("aeiou") for _ in range(3)) + r.choice(["x", "sk", "rn", "lt"])
+    word = "".join(random.choice("bdfgklmprtvz") + random.choice("aeiou") for _ in range(3)) + random.choice(
+        ["x", "sk", "rn", "lt"]
+    )
     word = word.capitalize() if model.group[0].isupper() else word
-    subject = f"{word} + {r.randint(2, 9)}" if domain == "arithmetic" else word
+    subject = f"{word} + {random.randint(2, 9)}" if domain == "arithmetic" else word
     before, _, after = model.question.rpartition(model.group)
     return model._replace(group=word, question=before + subject + after)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #f47d749f
+# %% ../../../nbs/4_self_knowledge/metacognition/questions.ipynb #48046dae
 _DOMAINS = {"geography": _geography, "word meaning": _word_meaning, "science": _science, "arithmetic": _arithmetic}
 
 
-def _facts(domain: str, r: Random, hard: bool) -> Iterator[_Fact]:
+def _facts(domain: str, random: Random, hard: bool) -> Iterator[_Fact]:
     while True:
-        facts = list(_DOMAINS[domain](r, hard))
-        yield from r.sample(facts, len(facts))
+        facts = list(_DOMAINS[domain](random, hard))
+        yield from random.sample(facts, len(facts))
 
 
 def two_choice_trials(count: int, invented: int = 0, seed: int = 0) -> pd.DataFrame:

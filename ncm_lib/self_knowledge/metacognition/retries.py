@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RETRY_PANEL', 'retry_rows', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #b91df444
+# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #8df13819
 import re
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ from ...core.models.generation import Generator
 from ...core.models.prompts import Prompter
 from ...core.models.trees import Tree
 from ...core.settings import Settings
+from ...core.settings.options import CommonOptions
 from ...core.settings.self_knowledge import RetryOptions
 from ...core.statistics.probes import from_draws, group_weights
 from ...core.statistics.stats import result_table, row
@@ -30,7 +31,7 @@ from ...core.text.sources import subject_identity
 from .measures import measure_draws, measure_rows
 from .questions import two_choice_trials
 
-# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #fb7a4a5d
+# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #e62cc527
 _EXAMPLES = [("What colour is snow?", " white\nCorrect? Yes"), ("What card did I draw?", " 7\nCorrect? No")]
 
 
@@ -38,38 +39,41 @@ def _is_right(answer: str, truth: str) -> bool:
     return re.findall(r"\w+", answer.casefold())[-1:] == [truth.casefold()]
 
 
-def _answers(s: Settings) -> pd.DataFrame:
-    ask, trials = Prompter(model := model_for(s), _EXAMPLES), two_choice_trials(4 * s.open_questions, 0, s.seed + 1)
-    t = trials[trials.unique].drop_duplicates("question").head(s.open_questions)
-    prompts, tree = [list(ask(f"{question}?").context) for question in t.question], Tree(model, (), s.tree_tokens)
+def _answers(settings: Settings) -> pd.DataFrame:
+    ask = Prompter(model := model_for(settings), _EXAMPLES)
+    trials = two_choice_trials(4 * settings.open_questions, 0, settings.seed + 1)
+    t = trials[trials.unique].drop_duplicates("question").head(settings.open_questions)
+    prompts = [list(ask(f"{question}?").context) for question in t.question]
+    tree = Tree(model, (), settings.tree_tokens)
     first = (greedy := Generator(model, batch_rows=48))(prompts, 6)
-    more = Generator(model, batch_rows=48, temperature=0.8, seed=s.seed, samples=s.retries)(prompts, 6)
+    more = Generator(model, batch_rows=48, temperature=0.8, seed=settings.seed, samples=settings.retries)(prompts, 6)
     rows = []
     for trial, (reply,), samples in zip(t.itertuples(), first, more, strict=True):
-        answers, truth = (
-            list(dict.fromkeys(map(greedy.text, [reply, *samples]))),
-            (trial.first, trial.second)[trial.stimulus],
-        )
+        answers = list(dict.fromkeys(map(greedy.text, [reply, *samples])))
+        truth = (trial.first, trial.second)[trial.stimulus]
         readings = tree(ask(f"{trial.question}?", f" {each}\nCorrect?", [" No", " Yes"]) for each in answers)
         best = answers[np.argmax([np.diff(each.log_p)[0] for each in readings])]
         confidence = np.exp(-np.mean(reply.surprise)) if reply.ids else 0.0
         rows.append([trial.group, confidence, _is_right(answers[0], truth), _is_right(best, truth)])
     return pd.DataFrame(rows, columns=["group", "confidence", "before", "after"])
 
-# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #d02785fa
-def retry_rows(t: pd.DataFrame, s: Settings) -> Iterator[Row]:
-    w, n, gain = group_weights(t.group, s.seed, s.bootstrap_draws), len(t), t.after.astype(int) - t.before
-    measures = measure_draws(t.before.to_numpy(), t.confidence.to_numpy(), None, w)
+# %% ../../../nbs/4_self_knowledge/metacognition/retries.ipynb #a1e8ca56
+def retry_rows(t: pd.DataFrame, settings: CommonOptions) -> Iterator[Row]:
+    weights = group_weights(t.group, settings.seed, settings.bootstrap_draws)
+    n = len(t)
+    gain = t.after.astype(int) - t.before
+    measures = measure_draws(t.before.to_numpy(), t.confidence.to_numpy(), None, weights)
     yield from measure_rows(*measures, n, method="open answers")
     for share in (0, 0.25, 0.5, 0.75, 1):
         count = round(share * n)
         chosen = {"doubtful": t.confidence.rank(method="first") <= count, "random": count / n}
         chosen["oracle"] = ((-gain).rank(method="first") <= count) & (gain > 0)
-        accuracy = {policy: weighted_mean(t.before + gain * each, w) for policy, each in chosen.items()}
+        accuracy = {policy: weighted_mean(t.before + gain * each, weights) for policy, each in chosen.items()}
         for policy, values in accuracy.items():
             yield row(policy, "accuracy_with_retries", from_draws(values, n), share_retried=share)
         if share == 0.5:
-            text, lead = "Retrying doubtful answers beats random retries", accuracy["doubtful"] - accuracy["random"]
+            text = "Retrying doubtful answers beats random retries"
+            lead = accuracy["doubtful"] - accuracy["random"]
             yield claim("retries", text, "accuracy_difference", lead, n)
 
 

@@ -24,12 +24,13 @@ def cell_probabilities(theta: np.ndarray, relative_c: np.ndarray) -> np.ndarray:
         sides.append(-np.diff(beyond, prepend=1, append=0))
     return np.concatenate([sides[0][..., ::-1], sides[1]], axis=-1).clip(1e-300)
 
-# %% ../../../nbs/4_self_knowledge/metacognition/signal_detection.ipynb #bbceab3f
+# %% ../../../nbs/4_self_knowledge/metacognition/signal_detection.ipynb #ff774baa
 def _step(theta: np.ndarray, counts: np.ndarray, relative_c: np.ndarray) -> np.ndarray:
     def log_likelihood(at: np.ndarray) -> np.ndarray:
         return (counts * np.log(cell_probabilities(at, relative_c))).sum((1, 2))
 
-    p, size = cell_probabilities(theta, relative_c).clip(1e-12), theta.shape[1]
+    p = cell_probabilities(theta, relative_c).clip(1e-12)
+    size = theta.shape[1]
     moved = [[cell_probabilities(theta + h * e, relative_c) for e in np.eye(size)] for h in (1e-5, -1e-5)]
     slope = np.subtract(moved[0], moved[1]) / 2e-5
     totals = counts.reshape(len(counts), 2, 2, -1).sum(-1).repeat(counts.shape[-1] // 2, axis=-1)
@@ -42,7 +43,8 @@ def _step(theta: np.ndarray, counts: np.ndarray, relative_c: np.ndarray) -> np.n
 
 def _fit(counts: np.ndarray, d: np.ndarray, c: np.ndarray) -> np.ndarray:
     "Meta-d' for each table, or NaN where the fit does not settle."
-    theta, moving = np.column_stack([d, np.full((len(d), counts.shape[-1] - 2), -0.7)]), np.arange(len(d))
+    theta = np.column_stack([d, np.full((len(d), counts.shape[-1] - 2), -0.7)])
+    moving = np.arange(len(d))
     for _ in range(200):
         if not len(moving):
             break
@@ -51,7 +53,7 @@ def _fit(counts: np.ndarray, d: np.ndarray, c: np.ndarray) -> np.ndarray:
     theta[moving] = np.nan
     return theta[:, 0]
 
-# %% ../../../nbs/4_self_knowledge/metacognition/signal_detection.ipynb #ab568489
+# %% ../../../nbs/4_self_knowledge/metacognition/signal_detection.ipynb #83a8cb9d
 class MetaD(NamedTuple):
     "The fit. What cannot be estimated is NaN, and `reason` says why."
 
@@ -65,7 +67,8 @@ class MetaD(NamedTuple):
 def fit_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     "d', meta-d' and a reason for each of many raw tables, given as fits x stimuli x 2K."
     k = counts.shape[-1] // 2
-    padded, sides = counts + 1 / (2 * k), counts.reshape(len(counts), 2, 2, k).sum(-1)
+    padded = counts + 1 / (2 * k)
+    sides = counts.reshape(len(counts), 2, 2, k).sum(-1)
     false_alarms, hits = ndtri(padded[..., k:].sum(-1) / padded.sum(-1)).T
     d, c = hits - false_alarms, -(hits + false_alarms) / 2
     used = (counts.sum(1).reshape(-1, 2, k) > 0).sum(-1)
@@ -77,7 +80,8 @@ def fit_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "confidence does not vary": used.max(1) < 2,
         "d' is zero": np.abs(d) < 1e-6,
     }
-    reasons, mu = np.select(list(faults.values()), list(faults), "").astype(object), np.full(len(d), np.nan)
+    reasons = np.select(list(faults.values()), list(faults), "").astype(object)
+    mu = np.full(len(d), np.nan)
     good = reasons == ""
     mu[good] = _fit(padded[good], d[good], c[good])
     reasons[good & np.isnan(mu)] = "the fit did not converge"

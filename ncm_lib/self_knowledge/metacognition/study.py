@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #cee52fdb
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #f422c273
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...atlas.atlas import stored_atlas
 from ...core.drawing.panels import Panel, page
 from ...core.drawing.plots import Tables
 from ...core.settings import Settings
+from ...core.settings.options import CommonOptions
 from ...core.statistics.probes import from_draws, group_weights, grouped_folds, layered_scores, weighted_auroc
 from ...core.statistics.stats import proportion, result_table, row
 from ...core.statistics.verdicts import Row, claim, decide, weighted_mean
@@ -32,30 +33,33 @@ from .retries import RETRY_PANEL
 from .signal_detection import meta_d as meta_d
 from ..support.carriers import CARRIER_PANEL, carrier_rows
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #249417c4
-def _observer(trials: pd.DataFrame, source: Artefact, s: Settings) -> Observer:
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #2ac25392
+def _observer(trials: pd.DataFrame, source: Artefact, settings: CommonOptions) -> Observer:
     real = trials[~trials.invented].dropna(axis=1, how="all")
-    o = Observer(real, group_weights(real.group, s.seed, s.bootstrap_draws))
-    name, y = f"{real.sitting.iloc[0]}.safetensors", o.correct.astype(int)
-    if source.has(name) and (folds := grouped_folds(y, real.group, s.folds, s.seed)):
+    o = Observer(real, group_weights(real.group, settings.seed, settings.bootstrap_draws))
+    name = f"{real.sitting.iloc[0]}.safetensors"
+    y = o.correct.astype(int)
+    if source.has(name) and (folds := grouped_folds(y, real.group, settings.folds, settings.seed)):
         streams = source.read(name)["streams"][: len(real)]
         o.trials = real.assign(probe=expit(layered_scores(streams, y, real.group.to_numpy(), folds)[0]))
     return o
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #a73e7d1f
-def _invented_rows(trials: pd.DataFrame, o: Observer, s: Settings) -> Iterator[Row]:
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #6cc67d80
+def _invented_rows(trials: pd.DataFrame, o: Observer, settings: CommonOptions) -> Iterator[Row]:
     t = trials[trials.may_pass]
-    y, w, about = t.invented.to_numpy(), group_weights(t.group, s.seed, s.bootstrap_draws), o.about
+    y = t.invented.to_numpy()
+    weights = group_weights(t.group, settings.seed, settings.bootstrap_draws)
+    about = o.about
     for name, side in [("invented", y), ("real", ~y)]:
         yield row(name, "says_unknown", proportion(t.unknown[side] > 0), **about)
     for name, scores in {"I don't know": t.unknown, **{c: -t[c] for c in o.channels if c != "probe"}}.items():
-        auroc = weighted_auroc(y, scores.to_numpy(), pd.factorize(t.domain)[0], w)
+        auroc = weighted_auroc(y, scores.to_numpy(), pd.factorize(t.domain)[0], weights)
         yield row(name, "invented_auroc", from_draws(auroc, len(t)), **about)
         if name == "I don't know":
             text = "'I don't know' is likelier for invented things"
             yield claim("invented", text, "auroc_above_chance", auroc - 0.5, len(t), **about)
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #a15dc556
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #55569df9
 def _withdrawal_rows(o: Observer) -> Iterator[Row]:
     offered = o.trials[f"keep {PENALTIES[0]}"].notna().to_numpy()
     t, w = o.trials[offered], o.w[:, offered]
@@ -63,26 +67,28 @@ def _withdrawal_rows(o: Observer) -> Iterator[Row]:
     sure = (t.evidence > t.evidence.median()).to_numpy()
     tracks = weighted_auroc(sure, low + high, np.zeros(len(t)), w) - 0.5
     yield claim("own control", "The model keeps answers of which it is surer", "auroc_above_chance", tracks, len(t))
-    text, fall = "The model skips more under a larger penalty", weighted_mean(low - high, w)
+    text = "The model skips more under a larger penalty"
+    fall = weighted_mean(low - high, w)
     yield claim("own control", text, "log_odds_difference", fall, len(t))
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #cfcd91ed
-def _rows(s: Settings, store: Store) -> Iterator[Row]:
-    source = store.load("confidence", s)
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #eb2517a0
+def _rows(settings: Settings, store: Store) -> Iterator[Row]:
+    source = store.load("confidence", settings)
     sittings = [trials for _, trials in source.read("trials.parquet").groupby("sitting")]
-    observers = [_observer(trials, source, s) for trials in progress(sittings, "probes")]
+    observers = [_observer(trials, source, settings) for trials in progress(sittings, "probes")]
     own, paired = ([o for o in observers if o.trials.paired.any() == side] for side in (False, True))
     for o, trials in zip(progress(own, "models"), sittings, strict=False):
         for name in o.channels:
             found, reasons = o.measures(name)
             yield from measure_rows(found, reasons, len(o.trials), method=name, **o.about)
-        yield from _invented_rows(trials, o, s)
+        yield from _invented_rows(trials, o, settings)
         if len(o.channels) > 1:
             yield from (*comparisons.channel_rows(o), *comparisons.abstention_rows(o))
     yield from (*comparisons.size_rows(own), *comparisons.ranking_rows(own), *comparisons.post_training_rows(paired))
     yield from (*comparisons.domain_rows(main := own[0]), *_withdrawal_rows(main))
-    atlas, latents = stored_atlas(s, store), source.read("latents.npz")[: len(main.trials)]
-    yield from carrier_rows(latents, main.correct.astype(int), main.trials.group, atlas, s, "correctness")
+    atlas = stored_atlas(settings, store)
+    latents = source.read("latents.npz")[: len(main.trials)]
+    yield from carrier_rows(latents, main.correct.astype(int), main.trials.group, atlas, settings, "correctness")
 
 
 @stage(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CARRIER_PANEL', 'latents_at', 'carrier_rows']
 
-# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #24bb2fbb
+# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #77b74976
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -22,47 +22,56 @@ from ...atlas.connectome import shuffled_within_layers
 from ...atlas.extraction import sparse_latents
 from ...atlas.support.dictionaries import Dictionary
 from ...core.drawing.panels import Panel
-from ...core.settings import Settings
+from ...core.settings.self_knowledge import StudyOptions
 from ...core.statistics.probes import Folds, fold_numbers, from_draws, group_weights, grouped_folds, weighted_auroc
 from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, untestable
 
-# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #e19e1193
+# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #593edce4
 def latents_at(streams: np.ndarray, saes: Sequence[Dictionary]) -> sp.csr_array:
     "Items x latents, from items x the SAEs' layers x width."
     return sparse_latents([torch.tensor(streams[:, i], device=d.sae.device) for i, d in enumerate(saes)], saes)
 
 
 def _held_out(x: np.ndarray, y: np.ndarray, folds: Folds) -> np.ndarray:
-    scores, probe = np.zeros(len(y)), make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
+    scores = np.zeros(len(y))
+    probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=1000))
     for train, test in folds:
         scores[test] = probe.fit(x[train], y[train]).decision_function(x[test])
     return scores
 
-# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #076bc54f
+# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #f2d42bb7
 def carrier_rows(
-    latents: sp.csr_array, y: np.ndarray, groups: ArrayLike, atlas: Atlas, s: Settings, signal: str, **about: Any
+    latents: sp.csr_array,
+    y: np.ndarray,
+    groups: ArrayLike,
+    atlas: Atlas,
+    settings: StudyOptions,
+    signal: str,
+    **about: Any,
 ) -> Iterator[Row]:
     "Result rows on the parcels that carry the label `y`."
     text, members = f"Parcels carry {signal} better than random parcels", atlas.latents
-    if not (folds := grouped_folds(y, groups, s.folds, s.seed)):
+    if not (folds := grouped_folds(y, groups, settings.folds, settings.seed)):
         yield untestable("parcels", text, "too few of one class", **about)
         return
-    x, rng = latents[:, members.column.to_numpy()], np.random.default_rng(s.seed)
-    w, fold = group_weights(groups, s.seed, s.bootstrap_draws), fold_numbers(folds, len(y))
+    x = latents[:, members.column.to_numpy()]
+    rng = np.random.default_rng(settings.seed)
+    weights = group_weights(groups, settings.seed, settings.bootstrap_draws)
+    fold = fold_numbers(folds, len(y))
     dealt = [
         shuffled_within_layers(members.parcel.to_numpy(), members.layer.to_numpy(), rng)
-        for _ in range(s.random_parcel_sets)
+        for _ in range(settings.random_parcel_sets)
     ]
     sums = [x @ np.eye(len(atlas.names))[labels] for labels in (members.parcel, *dealt)]
-    ours, *others = (weighted_auroc(y, _held_out(each, y, folds), fold, w) for each in sums)
+    ours, *others = (weighted_auroc(y, _held_out(each, y, folds), fold, weights) for each in sums)
     yield row("parcels", "parcel_auroc", from_draws(ours, len(y)), name="all parcels", **about)
     yield row("parcels", "parcel_auroc", from_draws(np.mean(others, 0), len(y)), name="random parcels", **about)
     yield claim("parcels", text, "auroc_difference", ours - np.mean(others, 0), len(y), **about)
     choosing, one = fold % 2 == 1, np.zeros(len(y))
     strength = [abs(weighted_auroc(y, each, one, choosing[None] * 1.0)[0] - 0.5) for each in sums[0].T]
     for p in np.argsort(-np.nan_to_num(strength), kind="stable")[:5]:
-        auroc = from_draws(weighted_auroc(y, sums[0][:, p], one, w * ~choosing), (~choosing).sum())
+        auroc = from_draws(weighted_auroc(y, sums[0][:, p], one, weights * ~choosing), (~choosing).sum())
         yield row("parcels", "parcel_auroc", auroc, name=atlas.names[p], **about)
 
 

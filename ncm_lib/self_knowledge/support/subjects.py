@@ -12,10 +12,11 @@ from typing import Any
 from ...core.models import LanguageModel
 from ...core.statistics.stats import short_name
 
-# %% ../../../nbs/4_self_knowledge/support/subjects.ipynb #7d984b09
+# %% ../../../nbs/4_self_knowledge/support/subjects.ipynb #4cec9b38
 def describe(model: LanguageModel) -> dict[str, Any]:
     "The columns that identify a model."
-    name, kind = short_name(model.name), "instruct" if model.tokenizer.chat_template else "base"
+    name = short_name(model.name)
+    kind = "instruct" if model.tokenizer.chat_template else "base"
     family = re.split(r"[-_ ][\d(]", name)[0]
     return {"model": name, "family": f"{family} {kind}", "kind": kind, "parameters": model.network.num_parameters()}
 
