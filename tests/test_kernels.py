@@ -68,9 +68,16 @@ def test_a_failure_stops_the_other_lane():
     assert len(processes) == 1 and processes[0].poll() is not None
 
 
+def hear_ctrl_c():
+    "A background job inherits an ignored SIGINT."
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_ctrl_c_leaves_no_kernel_behind(tmp_path):
     command, pipes = [*NCM, "run", "--profile", "smoke", "--out", tmp_path], dict.fromkeys(["stdout", "stderr"], -1)
-    with subprocess.Popen(command, env=os.environ | {"NCM_STORE": str(tmp_path)}, text=True, **pipes) as run:
+    with subprocess.Popen(
+        command, env=os.environ | {"NCM_STORE": str(tmp_path)}, text=True, preexec_fn=hear_ctrl_c, **pipes
+    ) as run:
         assert any("saes: running" in line for line in run.stdout)
         kernels = psutil.Process(run.pid).children()
         run.send_signal(signal.SIGINT)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['affiliations', 'Atlas', 'run', 'stored_atlas', 'checked_atlas', 'draw']
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #6c6626ff
+# %% ../../nbs/1_atlas/18_atlas.ipynb #930752d0
 import os
 import re
 import shutil
@@ -19,11 +19,11 @@ import scipy.sparse as sp
 
 from .support.instrument import ADDED_TABLES, Instrument
 from .workbench.interface import Workbench
-from ..core.settings import Settings
+from ..core.settings import PATH_SETTINGS, Settings
 from ..core.settings.errors import NcmError
 from ..core.settings.options import CommonOptions
 from ..core.store import Store, stage
-from ..core.store.files import Artefact, locked
+from ..core.store.files import Artefact, Damaged, locked, tidy_on_failure
 from ..core.text.sources import model_revision
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ncm_lib.atlas.support.latent_space import Activations
     from ncm_lib.core.drawing.plots import Tables
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #db3f825f
+# %% ../../nbs/1_atlas/18_atlas.ipynb #1f28d18a
 ATLAS_FORMAT = 2
 _FRAMES = ("parcels", "latents", "examples", "capabilities")
 _INDEX = {"parcels": "parcel", "capabilities": "capability"}
@@ -54,29 +54,55 @@ def _read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def check_folder(folder: Path) -> None:
+    "Refuse a place to save that is a file, or whose atlas.json is not ours."
+    if folder.is_file():
+        raise NcmError(f"{folder} is a file. An atlas is saved in a folder.")
+    if (folder / "atlas.json").exists():
+        _read_info(folder)
+
+
+def keep_names(atlas: "Atlas", folder: Path) -> None:
+    "If the folder holds this very atlas with some parcels renamed, take those names over."
+    earlier = _read_info(folder) if (folder / "atlas.json").exists() else {}
+    if earlier.get("fingerprint") == atlas.info["fingerprint"] and "renamed" not in atlas.info:
+        for parcel, name in earlier.get("renamed", {}).items():
+            atlas.rename(int(parcel), name)
+
+
+def _write_data(atlas: "Atlas", data: Artefact) -> None:
+    for name in (*_FRAMES, *ADDED_TABLES):
+        data.write(f"{name}.parquet", getattr(atlas, name).reset_index(drop=name not in _INDEX))
+    arrays = {name: getattr(atlas, name).to_numpy() for name in ("connectome", "capability_map", "capability_weights")}
+    data.write("arrays.safetensors", arrays | {"affiliation": atlas.affiliation})
+    if atlas.sae_folder:
+        _check_saes(atlas)
+        shutil.copytree(atlas.sae_folder, data.folder / "saes")
+
+
+def _check_saes(atlas: "Atlas") -> None:
+    assert atlas.sae_folder
+    whole = [cfg for cfg in atlas.sae_folder.rglob("cfg.json") if cfg.with_name("sae_weights.safetensors").is_file()]
+    if len(whole) < len(atlas.info.get("stream_norms", atlas.latents.layer.unique())):
+        raise NcmError(f"{atlas.sae_folder} lacks some files of its SAEs")
+
+
 def _write(atlas: "Atlas", folder: Path) -> None:
-    with locked(folder / ".atlas.lock"):
-        earlier = _read_info(folder) if (folder / "atlas.json").exists() else {}
-        old = earlier.get("data")
-        if earlier.get("fingerprint") == atlas.info["fingerprint"] and "renamed" not in atlas.info:
-            for parcel, name in earlier.get("renamed", {}).items():  # a rebuild of the same atlas keeps a user's names
-                atlas.rename(int(parcel), name)
+    check_folder(folder)
+    with tidy_on_failure(folder), locked(folder / ".atlas.lock"):
+        keep_names(atlas, folder)
+        old = _read_info(folder)["data"] if (folder / "atlas.json").exists() else None
         data = Artefact(folder / f"atlas-{uuid.uuid4().hex[:8]}")
-        for name in (*_FRAMES, *ADDED_TABLES):
-            data.write(f"{name}.parquet", getattr(atlas, name).reset_index(drop=name not in _INDEX))
-        arrays = {
-            name: getattr(atlas, name).to_numpy() for name in ("connectome", "capability_map", "capability_weights")
-        }
-        data.write("arrays.safetensors", arrays | {"affiliation": atlas.affiliation})
-        if atlas.sae_folder:
-            shutil.copytree(atlas.sae_folder, data.folder / "saes")
-        Artefact(folder).write("atlas.json", atlas.info | {"format": ATLAS_FORMAT, "data": data.folder.name})
+        with tidy_on_failure(data.folder):
+            _write_data(atlas, data)
+            about = {"format": ATLAS_FORMAT, "data": data.folder.name, "sizes": data.sizes()}
+            Artefact(folder).write("atlas.json", atlas.info | about)
         if old:
             if atlas.sae_folder == folder / old / "saes":
                 atlas.sae_folder = data.folder / "saes"
             shutil.rmtree(folder / old, ignore_errors=True)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #0f3f39dd
+# %% ../../nbs/1_atlas/18_atlas.ipynb #f082dba0
 def _assemble(
     info: dict[str, Any], frames: dict[str, pd.DataFrame], arrays: dict[str, np.ndarray], saes: Path
 ) -> "Atlas":
@@ -96,12 +122,19 @@ def _read(folder: Path) -> "Atlas":
     info = _read_info(folder)
     data = Artefact(folder / info.pop("data"))
     try:
+        if lost := data.lacking(info.pop("sizes", {})):
+            raise Damaged(data.folder / lost[0])
         names = _FRAMES if info["format"] == 1 else (*_FRAMES, *ADDED_TABLES)
         frames = {name: data.read(f"{name}.parquet") for name in names}
         frames |= {name: frames[name].set_index(index) for name, index in _INDEX.items()}
-        return _assemble(info, frames, data.read("arrays.safetensors"), data.folder / "saes")
+        atlas = _assemble(info, frames, data.read("arrays.safetensors"), data.folder / "saes")
+        if atlas.sae_folder:
+            _check_saes(atlas)
+        return atlas
     except Exception as error:  # each file format has its own errors
-        raise NcmError(f"The atlas in {folder} is incomplete or damaged ({error}). Copy the whole folder.") from error
+        raise NcmError(
+            f"The atlas in {folder} is incomplete or damaged: {str(error).rstrip('.')}. Copy the whole folder."
+        ) from error
 
 # %% ../../nbs/1_atlas/18_atlas.ipynb #b17f0af2
 def affiliations(x: sp.csr_array, scores: np.ndarray) -> np.ndarray:
@@ -246,10 +279,12 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     )
     out.write("tables/parcels.parquet", _parcel_table(parcels, latents, np.unique(activations.layers()), settings))
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #6e5c4d6d
+# %% ../../nbs/1_atlas/18_atlas.ipynb #9ba71543
 def stored_atlas(settings: Settings, store: Store) -> Atlas:
     "A run's atlas."
-    return Atlas.load(store.load("atlas", settings).folder)
+    atlas = Atlas.load(store.load("atlas", settings).folder)
+    atlas.info["settings"] |= settings.model_dump(mode="json", include=set(PATH_SETTINGS))  # files may have moved
+    return atlas
 
 
 def checked_atlas(settings: Settings, store: Store) -> Atlas:

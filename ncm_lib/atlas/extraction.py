@@ -181,7 +181,7 @@ def write_shards(
         about = job.items[["dataset", "heldout"]].assign(truncated=job.items.index.isin(truncated))
         out.write(f"{name}.parquet", found.sentences.join(about, on="item"))  # written last: it marks the shard done
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #cf300376
+# %% ../../nbs/1_atlas/12_extraction.ipynb #ff1c04ef
 @stage("extraction", inputs=["saes"], reads=[ExtractionOptions], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store the sentence x latent matrix in shards."
@@ -196,7 +196,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def _coverage(out: Artefact, total: int, settings: CommonOptions) -> pd.DataFrame:
-    sentences = pd.concat(pd.read_parquet(path) for path in out.folder.glob("shards/[!.]*.parquet"))
+    sentences = pd.concat(out.read(f"shards/{path.name}") for path in out.folder.glob("shards/[!.]*.parquet"))
     kept = sentences.drop_duplicates("item")
     counts = {"items": len(kept), "dropped": total - len(kept), "truncated": int(kept.truncated.sum())}
     if counts["dropped"] or counts["truncated"]:

@@ -119,7 +119,7 @@ def _level_rows(
         for unit, values in zip(weights, (r @ weights.to_numpy()).T, strict=True):
             yield row(level, "r_with_loss", from_draws(values, n), unit=unit)
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #6aa5d89f
+# %% ../../nbs/3_human/33_paradigms.ipynb #b49609ff
 def _paradigms(offers: pd.DataFrame, settings: ChoiceOptions) -> Iterator[tuple[str, Sequence[Transcript]]]:
     def sample(people: list[Transcript]) -> list[Transcript]:
         return Random(settings.seed).sample(people, min(len(people), settings.read_people))
@@ -131,7 +131,7 @@ def _paradigms(offers: pd.DataFrame, settings: ChoiceOptions) -> Iterator[tuple[
     for path in settings.transcripts:
         yield from (
             (f"{Path(path).name} {experiment}".strip(), sample(each))
-            for experiment, each in read_transcripts(path).items()
+            for experiment, each in read_transcripts(path, settings.experiments).items()
         )
 
 # %% ../../nbs/3_human/33_paradigms.ipynb #31d1384f
@@ -175,11 +175,11 @@ def paradigm_rows(
         )
     )
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #c9c0f485
+# %% ../../nbs/3_human/33_paradigms.ipynb #96eed035
 @stage(
     "paradigms",
     inputs=["choices"],
-    reads=["transcripts", "ridge_alphas", "encoding_folds", "bootstrap_draws"],
+    reads=["transcripts", "experiments", "ridge_alphas", "encoding_folds", "bootstrap_draws"],
     packages=["himalaya"],
     identity=lambda settings: [file_identity(path) for path in settings.transcripts],
 )

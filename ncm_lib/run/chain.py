@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['named_stages', 'select', 'check_run', 'overrule', 'dry_run', 'in_paragraphs', 'trust', 'run_notebooks']
 
-# %% ../../nbs/6_run/61_chain.ipynb #bf05b079
+# %% ../../nbs/6_run/61_chain.ipynb #955c3538
 import importlib
 import io
 import json
@@ -27,10 +27,12 @@ from ..core.store.code import code_record
 from ..core.store.files import Artefact, digest, locked
 from ..core.store.recipes import why_unfinished
 from ..core.store.timetable import Timetable
+from ..core.text.annotator import check_annotator
 from ..core.text.datasets import check_pairs
 from ..pathology.support.registry import check_cases
 from .job import Job, executed_copy
 from .kernels import Kernel, side_by_side
+from .publishing import refuse_foreign_run
 from .stages import STAGES
 
 # %% ../../nbs/6_run/61_chain.ipynb #b046bfbd
@@ -55,14 +57,14 @@ def select(names: Sequence[str], job: Job) -> list[str]:
     everything = [name for name, each in job.store.stages.items() if not each.on_request]
     return job.store.needed(named_stages(names, job) or everything)
 
-# %% ../../nbs/6_run/61_chain.ipynb #ab68a4bc
+# %% ../../nbs/6_run/61_chain.ipynb #70e90cf9
 def _check_human_files(stages: Sequence[str], settings: Settings) -> None:
     if settings.recording and "cortex" in stages:
         importlib.import_module("ncm_lib.human.cortex.recordings").read_recording(settings.recording, settings.regions)
     if settings.betas and "betas" in stages:
         importlib.import_module("ncm_lib.human.choices.studies").read_betas(settings.betas)
     for path in settings.transcripts if "paradigms" in stages else []:
-        importlib.import_module("ncm_lib.human.choices.transcripts").read_transcripts(path)
+        importlib.import_module("ncm_lib.human.choices.transcripts").read_transcripts(path, settings.experiments)
 
 
 def check_run(names: Sequence[str], job: Job) -> list[str]:
@@ -118,7 +120,7 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> 
             f"Stage '{name}' failed in nbs/{STAGES[name].notebook}.ipynb: {cause}\nIts output is in {executed}"
         )
 
-# %% ../../nbs/6_run/61_chain.ipynb #c90fa027
+# %% ../../nbs/6_run/61_chain.ipynb #b7f68bff
 def _stamp(name: str, job: Job) -> str:
     "Changes with the stage's result, its notebook, and any code that draws or saves its figures."
     cells = ["".join(cell["source"]) for cell in json.loads(_notebook(name).read_bytes())["cells"]]
@@ -135,7 +137,7 @@ def _up_to_date(name: str, job: Job) -> bool:
         and all((job.root / file).exists() for file in published["files"])
         and executed_copy(_notebook(name), job.runs).exists()
         and runs.has(f".done/{name}.json")
-        and runs.read(f".done/{name}.json") == _stamp(name, job)
+        and _stamp(name, job) in (job.runs / ".done" / f"{name}.json").read_text()
     )
 
 # %% ../../nbs/6_run/61_chain.ipynb #875ab43b
@@ -172,7 +174,7 @@ def dry_run(names: Sequence[str], job: Job, forced: bool = False) -> str:
             )
     return "\n".join([*lines, f"{len(running)} of {len(stages)} stages would be computed."])
 
-# %% ../../nbs/6_run/61_chain.ipynb #22c2152d
+# %% ../../nbs/6_run/61_chain.ipynb #21fffcf3
 def in_paragraphs(checks: Iterable[str]) -> str:
     wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="      ") for line in checks)
     return "\n".join(["How far to trust it:", *wrapped])
@@ -190,21 +192,24 @@ def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> 
     if folder := outdated_copy():
         advice = "Its settings.ini is used, with the installed notebooks. Run `ncm copy` to get notebooks to edit."
         print(f"Warning: the notebooks in {folder} are from an earlier release. {advice}", file=sys.stderr)
-    stamps = {name: _stamp(name, job) for name in stages}
+    refuse_foreign_run(job)
     lanes = 1 if os.environ.get("NCM_RAY") else job.settings.parallel_stages  # one stage takes the whole cluster
 
     def work(name: str, kernel: Kernel) -> None:
         with timetable.running(name):
             (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
+            stamp = _stamp(name, job)
             _execute(name, job, overrides, kernel)
             if not job.store.finished(name, job.settings):
                 raise NcmError(
                     f"nbs/{STAGES[name].notebook}.ipynb computed its result with other code than it exports. "
                     "Start each cell that `run` uses with `#| export`, and do not edit notebooks during a run."
                 )
-            Artefact(job.runs).write(f".done/{name}.json", stamps[name])
+            Artefact(job.runs).write(f".done/{name}.json", stamp)
 
     with locked(job.runs / ".lock"):
+        job.store.repair(stages, job.settings)
+        check_annotator([name for name in stages if not job.store.finished(name, job.settings)], job.settings)
         todo = [name for name in stages if not _up_to_date(name, job)]
         timetable = Timetable(stages, todo, job.settings, job.store)
         first = [name for name in todo if name in job.store.needed(["atlas"])]  # each of them can use every core

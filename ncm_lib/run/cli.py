@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #b5b73143
+# %% ../../nbs/6_run/62_cli.ipynb #4d9e6776
 import argparse
-import importlib
 import io
 import json
 import os
@@ -22,18 +21,18 @@ from ..core.project import shipped_folder, working_project
 from ..core.settings import load_settings, parse_overrides
 from ..core.settings.errors import NcmError
 from ..core.store import Store
-from ..core.store.files import locked
 from ..core.store.timetable import build_stages
 from ..core.store.workers import connect
 from ..core.text.datasets import binary_labels, read_rows, sampled, understood
 from ..core.text.layouts import Pair
 from .chain import check_run, dry_run, overrule, run_notebooks, select, trust
 from .job import Job, open_job
+from .publishing import publish_atlas, refuse_foreign_atlas
 from .redrawing import redraw, redraw_folder
 from .report import write_report
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #bd780841
+# %% ../../nbs/6_run/62_cli.ipynb #f15ca78d
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
     job = open_job(args.profile, overrides, args.out or working_project() or Path.cwd())
@@ -47,9 +46,6 @@ def _run(args: argparse.Namespace) -> None:
     if args.ray:
         connect(args.ray).shutdown()  # fail now if there is no cluster
         os.environ["NCM_RAY"] = args.ray
-    if job.settings.annotator_url:
-        for problem in importlib.import_module("ncm_lib.run.plan").missing_endpoint(job.settings):
-            print(f"Warning: a later stage may need this. {problem}", file=sys.stderr)
     run_notebooks(args.stages, job, overrides)
     if "atlas" in select(args.stages, job):
         print(f"The atlas's map: {job.figures / 'map.png'}\n{trust(job)}")
@@ -82,7 +78,7 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #23f3e95c
+# %% ../../nbs/6_run/62_cli.ipynb #6676dd92
 def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
     options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
     return understood(args.file, **options)
@@ -99,19 +95,14 @@ def _atlas(args: argparse.Namespace) -> None:
     root = Path(args.out).expanduser().resolve()
     job = Job(load_settings(args.profile, overrides), Store(), root, root / "figures")
     stages = check_run(["atlas"], job)
-    from ncm_lib.atlas.atlas import Atlas, checked_atlas
+    refuse_foreign_atlas(job)
+    from ncm_lib.atlas.atlas import Atlas, check_folder
 
-    with locked(root / ".run.lock"):
-        Atlas.fit(profile=args.profile, **overrides | {"model": job.settings.model, "untrained_control": False})
-        print("The atlas is built. Next come the costlier tests of it, and the figures.", flush=True)
-        build_stages(stages, job.settings, job.store)
-        for name in stages:
-            job.publish(job.store.load(name, job.settings), importlib.import_module(STAGES[name].module).draw)
-        atlas = checked_atlas(job.settings, job.store)
-        atlas.save(root)
-        if atlas.info.get("renamed"):  # in the atlas that this one replaces
-            redraw_folder(atlas, root)
-        atlas.explore().save(root / "explorer.html")
+    check_folder(root)
+    Atlas.fit(profile=args.profile, **overrides | {"model": job.settings.model, "untrained_control": False})
+    print("The atlas is built. Next come the costlier tests of it, and the figures.", flush=True)
+    build_stages(stages, job.settings, job.store)
+    atlas = publish_atlas(stages, job)
     print(f"{atlas}\n{trust(job)}\nMap: {job.figures / 'map.png'}")
     print(f"Explorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
     print(f"Open it with: ncm_lib.Atlas.load({str(root)!r})")
@@ -143,10 +134,16 @@ def _detector(args: argparse.Namespace) -> None:
     print(f"{detector}\nOpen it with: ncm_lib.Detector.load({str(out)!r})")
 
 
-def _metacognition(args: argparse.Namespace) -> None:
-    from ncm_lib.self_knowledge.metacognition.measures import measure_trials
+_TRIAL_COLUMNS = ("stimulus", "response", "confidence", "correct", "subject", "group")
 
-    measure_trials(args.file, scale=args.scale).to_csv(sys.stdout, index=False, float_format="%.6g")
+
+def _metacognition(args: argparse.Namespace) -> None:
+    from ncm_lib.core.drawing.plots import inert
+    from ncm_lib.self_knowledge.metacognition.trials import measure_trials
+
+    columns = {name: getattr(args, name) for name in _TRIAL_COLUMNS if getattr(args, name)}
+    table = measure_trials(args.file, scale=args.scale, by=args.by, columns=columns)
+    table.map(inert).to_csv(sys.stdout, index=False, float_format="%.6g")
 
 
 def _read(args: argparse.Namespace) -> None:
@@ -171,10 +168,12 @@ def _add_detector(command: argparse.ArgumentParser) -> None:
     command.add_argument("--name", default="failure", help="what the label marks")
     command.add_argument("--out", default="detector.safetensors", metavar="FILE", help="default: %(default)s")
 
-# %% ../../nbs/6_run/62_cli.ipynb #b10d8f46
+# %% ../../nbs/6_run/62_cli.ipynb #5364eb2e
 def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=_metacognition)
     command.add_argument("file", metavar="FILE", help="confidence; stimulus and response, or correct; optional group")
+    _add_columns(command, *_TRIAL_COLUMNS)
+    command.add_argument("--by", default="", metavar="COLUMN", help="measure each value of this column apart")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
 # %% ../../nbs/6_run/62_cli.ipynb #423d19da
@@ -229,7 +228,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_metacognition(commands.add_parser("metacognition", help="meta-d', AUROC and ECE of your own trials"))
     return parser
 
-# %% ../../nbs/6_run/62_cli.ipynb #0ac75380
+# %% ../../nbs/6_run/62_cli.ipynb #f323ad35
 def main(argv: Sequence[str] | None = None) -> int:
     "The `ncm` command."
     args = _parser().parse_args(argv)
@@ -245,4 +244,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("ncm: interrupted. Run the same command to resume.", file=sys.stderr)
         return 130
+    except Exception as error:  # some libraries report a full disk in their own way
+        if "No space left on device" not in str(error):
+            raise
+        print("ncm: the disk is full. Free some space, and run the same command to resume.", file=sys.stderr)
+        return 2
     return 0

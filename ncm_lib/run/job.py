@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'executed_copy', 'open_job']
 
-# %% ../../nbs/6_run/65_job.ipynb #3d2b1777
+# %% ../../nbs/6_run/65_job.ipynb #117bb0db
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,13 +18,13 @@ from ..core.project import project_folder, working_project
 from ..core.settings import Overrides, Settings, load_settings
 from ..core.settings.errors import check_name
 from ..core.store import Store
-from ..core.store.files import Artefact
+from ..core.store.files import Artefact, Damaged
 from ..core.store.reporting import notebook_shell
 
 if TYPE_CHECKING:
     from ncm_lib.core.drawing.plots import Draw
 
-# %% ../../nbs/6_run/65_job.ipynb #82c4bddb
+# %% ../../nbs/6_run/65_job.ipynb #4fec8f31
 @dataclass
 class Job:
     "One run's settings, store and output folders."
@@ -44,7 +44,10 @@ class Job:
     def provenance(self) -> dict[str, Any]:
         "What has been published here, by stage."
         folder = Artefact(self.figures / "tables")
-        return folder.read("provenance.json") if folder.has("provenance.json") else {}
+        try:
+            return folder.read("provenance.json")
+        except Damaged:  # or absent: everything is then published again
+            return {}
 
     def destination(self, result: Artefact) -> "Job":
         "This job; or, for an experiment in a lesson, a job whose folders are apart from the published ones."
@@ -62,6 +65,10 @@ class Job:
             print(f"This is an experiment, so its files go to {elsewhere.root.relative_to(self.root)}.")
             return elsewhere.publish(result, draw, also)
         manifest = result.read("manifest.json")
+        manifest.pop("sizes", None)
+        if not (self.figures / "tables" / "provenance.json").exists():  # it marks the folder as ours
+            with FileLock(self.figures / ".lock"):
+                Artefact(self.figures / "tables").write("provenance.json", self.provenance())
         files = save_results(result, draw, self.figures)
         with FileLock(self.figures / ".lock"):  # stages that run side by side share the record
             record = self.provenance()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['redraw', 'redraw_folder']
 
-# %% ../../nbs/6_run/69_redrawing.ipynb #9c454d29
+# %% ../../nbs/6_run/69_redrawing.ipynb #558ac93f
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,19 +13,20 @@ from typing import Any
 
 from ..core.settings.errors import NcmError, check_name
 from ..core.store.files import Artefact
+from ..core.store.recipes import damage
 from .job import Job
 from .report import MAIN_FIGURES
 from .stages import STAGES
 
-# %% ../../nbs/6_run/69_redrawing.ipynb #e84b50a4
+# %% ../../nbs/6_run/69_redrawing.ipynb #470cf318
 def redraw(names: Sequence[str], job: Job) -> None:
     "Draw these stages' published figures again, from the store's tables."
     published = job.provenance()
     for name in (check_name(name, STAGES, "stage") for name in names or MAIN_FIGURES):
         result = Artefact(job.store.root / name / published.get(name, {}).get("fingerprint", "none"))
-        if not result.has("manifest.json"):
+        if damage(result):
             raise NcmError(
-                f"The tables of '{name}' are not in the store. Run `ncm run {name} --profile {job.settings.profile}`."
+                f"The tables of '{name}' are not in the store, or not whole. Run `ncm run {name} --profile {job.settings.profile}`."
             )
         others = [job.root / each for each in published[name]["files"] if not each.startswith("figures/")]
         job.publish(result, importlib.import_module(STAGES[name].module).draw, others)

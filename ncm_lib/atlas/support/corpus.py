@@ -32,7 +32,7 @@ from ...core.store.files import Artefact, digest
 from ...core.text.layouts import Pair
 from ...core.text.sources import file_identity, model_revision
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #07aee132
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #2d5298e0
 _USUAL_LENGTH = 0.9  # of an answer, as a share of the limit, since some end early
 
 
@@ -53,7 +53,7 @@ def written_items(model: LanguageModel, tokens: int, settings: AtlasOptions, sto
     size = math.ceil(len(prompts) / math.ceil(len(prompts) / settings.corpus_rows))
 
     cache, answers = store.cache("written", Writer), []
-    writer = [model.name, model_revision(settings.model, settings.revision), settings.dtype, model.encode.prompt("?")]
+    writer = [model_revision(settings.model, settings.revision), settings.dtype, model.encode.prompt("?")]
     for asked in progress([prompts[start : start + size] for start in range(0, len(prompts), size)], "writing"):
         key = digest([asked, writer, write.max_tokens, write.temperature, write.top_k, write.seed])
         if not cache.has(name := f"{key}.json"):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Dictionary', 'load_dictionaries', 'check_shapes', 'latent_layers', 'by_layer', 'directions']
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #17e104da
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #cbf87659
+import json
 import re
 import warnings
 from collections.abc import Sequence
@@ -13,7 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -24,7 +27,7 @@ from ...core.settings.errors import NcmError, check_name
 from ...core.store import Store
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #65c3a0c9
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #813ef183
 @dataclass
 class Dictionary:
     "An SAE and the layer that it reads."
@@ -38,7 +41,8 @@ class Dictionary:
         "Place a SAELens SAE by its metadata."
         metadata = sae.cfg.metadata
         site = re.fullmatch(
-            r"blocks\.(\d+)\.hook_(resid_post|resid_pre|out|in)|model\.layers\.(\d+)", metadata.hook_name or ""
+            r"blocks\.(\d+)\.hook_(resid_post|resid_pre|out|in)|(?:\w+\.)*(?:layers|h|blocks|layer)\.(\d+)",
+            metadata.hook_name or "",
         )
         if not site or metadata.hook_name_out:
             raise NcmError(f"This SAE reads '{metadata.hook_name}'. The atlas needs SAEs of the stream between blocks.")
@@ -70,7 +74,26 @@ class Dictionary:
         latents = self.encode(stream) * members
         return self.decode(latents, stream) - self.decode(torch.zeros_like(latents[:1]).expand_as(latents), stream)
 
-# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #43109e54
+# %% ../../../nbs/1_atlas/support/dictionaries.ipynb #bcc34344
+def _from_folder(folder: Path, device: str) -> Any:
+    "An SAE that SAELens or sparsify saved. sparsify names the folder after the module that the SAE reads."
+    from sae_lens import SAE, TopKSAE, TopKSAEConfig
+    from sae_lens.saes.sae import SAEMetadata
+
+    if not (folder / "sae.safetensors").is_file():
+        return SAE.load_from_disk(folder, device=device, dtype="float32")
+    config = json.loads((folder / "cfg.json").read_bytes())
+    if config.get("activation", "topk") != "topk" or any(map(config.get, ["transcode", "skip_connection", "signed"])):
+        raise NcmError(f"{folder} is not a plain TopK SAE, which is the only kind of sparsify's that the atlas reads.")
+    saved = safetensors.torch.load_file(folder / "sae.safetensors")
+    latents, width = saved["W_dec"].shape
+    metadata = SAEMetadata(hook_name=folder.name)
+    sae = TopKSAE(TopKSAEConfig(d_in=width, d_sae=latents, k=config["k"], device=device, metadata=metadata))
+    renamed = {"W_enc": saved["encoder.weight"].T, "b_enc": saved["encoder.bias"]}
+    sae.load_state_dict(renamed | {"W_dec": saved["W_dec"], "b_dec": saved["b_dec"]})
+    return sae
+
+
 def _loaders(release: str, ids: Sequence[str], device: str) -> list[Any]:
     from sae_lens import SAE
     from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
@@ -78,9 +101,11 @@ def _loaders(release: str, ids: Sequence[str], device: str) -> list[Any]:
     if (folder := Path(release)).is_dir():
         found = sorted(cfg.parent.relative_to(folder).as_posix() for cfg in folder.rglob("cfg.json"))
         if not found:
-            raise NcmError(f"{folder} holds no SAE in SAELens's format (cfg.json beside sae_weights.safetensors).")
+            raise NcmError(
+                f"{folder} holds no SAE in the format of SAELens or sparsify (a cfg.json beside its weights)."
+            )
         names = [check_name(name, found, "SAE folder") for name in ids] or found
-        return [SAE.load_from_disk(folder / name, device=device, dtype="float32") for name in names]
+        return [_from_folder(folder / name, device) for name in names]
     registry = get_pretrained_saes_directory()
     if "/" not in release:
         known = list(registry[check_name(release, registry, "SAE release")].saes_map)
@@ -88,6 +113,9 @@ def _loaders(release: str, ids: Sequence[str], device: str) -> list[Any]:
         ids = [check_name(name, known, "SAE id") for name in ids] or (known if len(set(layers)) == len(known) else [])
     if not ids:
         raise NcmError(f"Choose one SAE a layer from '{release}' with sae_ids (or, if it is a folder, check the path).")
+    if "/" in release and all(re.fullmatch(r"(layers|h)\.\d+", name) for name in ids):  # as sparsify names them
+        saved = Path(huggingface_hub.snapshot_download(release, allow_patterns=[f"{name}/*" for name in ids]))
+        return [_from_folder(saved / name, device) for name in ids]
     return [SAE.from_pretrained(release, name, device=device) for name in ids]
 
 # %% ../../../nbs/1_atlas/support/dictionaries.ipynb #8a16b124

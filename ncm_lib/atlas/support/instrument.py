@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_model', 'is_own_model', 'Contents', 'Instrument']
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #323772ef
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #39c64776
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,14 +18,14 @@ import pandas as pd
 import scipy.sparse as sp
 
 from ...core.settings import NcmError
-from ...core.text.sources import model_revision
+from ...core.text.sources import dated_identity
 
 if TYPE_CHECKING:
     from ncm_lib.atlas.support.dictionaries import Dictionary
     from ncm_lib.core.models import LanguageModel
     from ncm_lib.core.text.spans import Encoded
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #97efb6c9
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #2f2b4de5
 def open_model(info: dict[str, Any], model: Any = None, tokenizer: Any = None) -> "LanguageModel":
     "The model of an atlas: the one that it names, or the name, folder, network or bridge that is given."
     from ncm_lib.core.models import load_model, untrained, with_encoder
@@ -53,7 +53,8 @@ def is_own_model(info: dict[str, Any], model: "LanguageModel") -> bool:
 
     if "weights" in info:
         return same_weights(model.network, info["weights"])
-    return model.name != info["settings"]["model"] or model_revision(model.name, info["revision"]) == info["revision"]
+    is_its_folder = model.name == info["settings"]["model"] and Path(model.name).is_dir()
+    return not is_its_folder or dated_identity(Path(model.name)) == info["revision"]
 
 # %% ../../../nbs/1_atlas/support/instrument.ipynb #b67de3e5
 ADDED_TABLES = {  # the tables that format 1 lacks, and their columns

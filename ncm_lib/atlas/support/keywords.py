@@ -122,9 +122,9 @@ class Corpus:
         examples = rows.drop_duplicates("sentence")[["sentence", "dataset", "score"]].head(settings.example_count)
         return Evidence(self.terms[best].tolist(), examples, Counter(rows.dataset).most_common(5))
 
-# %% ../../../nbs/1_atlas/support/keywords.ipynb #5d0c3e34
+# %% ../../../nbs/1_atlas/support/keywords.ipynb #23311e1e
 def stored_corpus(settings: Settings, store: Store) -> tuple[Corpus, sp.csr_array]:
     "The training sentences with their questions, and their rows of X."
     sentences, x = stored_activations(settings, store).side(heldout=False)
-    questions = store.load("corpus", settings).read("items.parquet").question
+    questions = store.load("corpus", settings).read("items.parquet").question.str[-20000:]  # the model reads no more
     return Corpus(sentences.join(questions, on="item"), settings), x

@@ -25,7 +25,7 @@ from ...core.settings.errors import NcmError
 from ...core.store import Store
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #e30417aa
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #b82907aa
 @dataclass
 class Activations:
     "What extraction stored."
@@ -49,7 +49,7 @@ class Activations:
     def by_token(self, heldout: bool) -> Iterator[tuple[pd.DataFrame, sp.csr_array]]:
         "For each shard on one side, its table of tokens and their latents."
         for path in sorted(self.source.folder.glob("tokens/[!.]*.parquet")):
-            if (tokens := pd.read_parquet(path)).heldout.all() == heldout:
+            if (tokens := self.source.read(f"tokens/{path.name}")).heldout.all() == heldout:
                 yield tokens, self.source.read(f"tokens/{path.stem}.npz")
 
     def layers(self, raw: bool = False) -> np.ndarray:
@@ -153,7 +153,7 @@ def activation_share(x: sp.csr_array, columns: np.ndarray) -> float:
     totals = _moments(x)[0]
     return totals[columns].sum() / totals.sum()
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #902f6971
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #7c9c93ac
 class Spectrum(NamedTuple):
     "The leading components of a selection."
 
@@ -189,7 +189,7 @@ def decompose(
     mean, square = _moments(x)
     cap, rank = min(max_rank, *x.shape), 256
     while True:
-        if x.shape[1] <= exact_below * (3 if device else 1):
+        if x.shape[1] <= exact_below * (5 / 3 if device else 1):
             values, v = _eigenvectors(x, cap, device)
             sigma = np.sqrt(values.clip(0))[::-1][:cap]
             v = v[:, ::-1][:, :cap]

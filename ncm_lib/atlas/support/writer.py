@@ -65,7 +65,7 @@ def sample_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_k: in
     picked = (running_sum[:, :-1] < uniform[:, None]).sum(1, keepdim=True)
     return tokens.gather(1, picked)[:, 0]
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #86ce706d
+# %% ../../../nbs/1_atlas/support/writer.ipynb #1c47a50b
 class _RoomyLayer(DynamicLayer):
     "Keys and values that grow in place, by at most `spare` tokens."
 
@@ -91,11 +91,11 @@ class _RoomyLayer(DynamicLayer):
 
 
 def _make_room(cache: Any, spare: int) -> None:
-    for i, layer in enumerate(cache.layers):
+    for i, layer in enumerate([] if cache is None else cache.layers):
         if type(layer) is DynamicLayer:
             cache.layers[i] = _RoomyLayer(layer, spare)
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #2023240b
+# %% ../../../nbs/1_atlas/support/writer.ipynb #8f8b0299
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -137,7 +137,7 @@ class Writer:
             text = re.split(r"\n+(?:Question|Q):", "".join(pieces))[0].rstrip()
             count = sum(end <= len(text) for end in itertools.accumulate(map(len, pieces)))
             answers.append(ids[len(start) : len(start) + count])
-            if item := model.encode.written(prompt.question, answers[-1]):
+            if stream and (item := model.encode.written(prompt.question, answers[-1])):
                 kept = slice(item.content - len(ids), len(item.ids) - len(ids) or None)
                 self.record.keep([item], {layer: torch.cat(rows)[kept] for layer, rows in stream.items()})
         return answers
@@ -157,7 +157,9 @@ class Writer:
                     streams[i][layer].append(piece)
             return stream
 
-        with hooked(model, {layer: functools.partial(remember, layer) for layer in self.record.layers}):
+        with hooked(
+            model, {layer: functools.partial(remember, layer) for layer in self.record.layers if model.keeps_keys}
+        ):
             rows.feed(model.network.base_model, [ids[prefix.length : -1] for ids in sequences])
             _make_room(rows.cache, max(0, steps) + 1)
             output, _ = rows.feed(model.network, [ids[-1:] for ids in sequences])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_STRENGTH', 'read_edit', 'parcel_numbers', 'Edits', 'prompt_ids', 'reply', 'SideBySide', 'ablation']
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #63ea2750
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #4c91e267
 import functools
 import math
 import numbers
@@ -31,7 +31,7 @@ from ...core.models.loaded import borrowed
 from ...core.settings import NcmError
 from ...core.statistics.stats import Estimate, mean_interval
 from ...core.store import progress
-from ...core.text.spans import Encoded
+from ...core.text.spans import Encoded, chat_prompt
 
 # %% ../../../nbs/1_atlas/workbench/editing.ipynb #a0b24b60
 DEFAULT_STRENGTH = 0.2
@@ -103,15 +103,21 @@ def _edited(removal: Edit | None, vector: Tensor, limit: float, stream: Tensor) 
     ordinary = tokens.norm(dim=-1, keepdim=True) <= limit
     return torch.where(ordinary, edited, tokens).to(stream).view_as(stream)
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #746e4107
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #a1332a0d
 def prompt_ids(model: LanguageModel, prompt: Any) -> list[int]:
     if isinstance(prompt, str):
         return model.encode.prompt(prompt)
-    if not (isinstance(prompt, list) and prompt and all(isinstance(turn, Mapping) for turn in prompt)):
+    if not (
+        isinstance(prompt, list) and prompt and all(isinstance(turn, Mapping) and "content" in turn for turn in prompt)
+    ):
         raise NcmError(f"A prompt is a string, or a chat as a list of messages, not {prompt!r:.60}.")
     if not model.encode.chat:
         raise NcmError("This model has no chat template. Give the prompt as a string.")
-    return model.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+    slots = [{**turn, "content": "\ue000"} for turn in prompt]
+    ours = chat_prompt(model.tokenizer, slots).split("\ue000")
+    pieces = [piece for frame, turn in zip(ours, prompt, strict=False) for piece in (frame, turn["content"])]
+    ids, _ = model.encode._tokens(*pieces, ours[-1])  # so that a marker within a message stays text
+    return ids if ids[:1] == model.encode.bos else model.encode.bos + ids
 
 
 def reply(model: LanguageModel, prompt: Any, edits: Mapping[int, Edit], options: Mapping[str, Any]) -> str:

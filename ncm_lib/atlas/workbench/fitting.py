@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_atlas']
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #19b780c0
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #65b224a6
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -15,17 +15,19 @@ from typing import Any
 import torch
 
 from ..atlas import Atlas, checked_atlas
+from ..support.dictionaries import check_shapes, load_dictionaries
 from .texts import stored_texts
-from ...core.models import model_for
+from ...core.models import model_for, trained_model
 from ...core.models.loaded import lent, network_of, tokenizer_of
 from ...core.settings import NcmError, Settings, load_settings
-from ...core.store import Store
+from ...core.store import Artefact, Store
 from ...core.store.files import digest
 from ...core.store.timetable import build_stages
+from ...core.text.annotator import check_annotator
 from ...core.text.datasets import check_pairs
 from ...core.text.sources import file_hash
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #247273bd
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #b35039e4
 def _stored_saes(saes: Any, store: Store) -> Path:
     listed = list(saes.values()) if isinstance(saes, Mapping) else saes if isinstance(saes, list | tuple) else [saes]
     if not listed or not all(hasattr(sae, "save_model") for sae in listed):
@@ -35,15 +37,25 @@ def _stored_saes(saes: Any, store: Store) -> Path:
             getattr(sae, "save_inference_model", sae.save_model)(Path(draft, f"sae_{number}"))
         hashes = [file_hash(file) for file in sorted(Path(draft).rglob("*.*"))]
         folder = store.cache(f"saes/{digest(hashes)}")
-        if not folder.has("whole.json"):
+        if folder.lacking(Artefact(Path(draft)).sizes()):
             shutil.copytree(draft, folder.folder, dirs_exist_ok=True)
-            folder.write("whole.json", hashes)
     return folder.folder
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #03c642d6
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #d7f995e0
 def _build(settings: Settings, store: Store) -> Atlas:
     check_pairs(settings)
-    build_stages(store.needed(["controls" if settings.untrained_control else "atlas"]), settings, store)
+    stages = store.needed(["controls" if settings.untrained_control else "atlas"])
+    check_annotator([name for name in stages if not store.finished(name, settings)], settings)
+    if not store.finished("saes", settings):  # a model or an SAE that cannot be used is refused before any work
+        model = trained_model(settings)
+        check_shapes(
+            load_dictionaries(settings.sae_release, settings.sae_ids)
+            if Path(settings.sae_release).is_absolute()
+            else [],
+            model,
+        )
+        del model
+    build_stages(stages, settings, store)
     return checked_atlas(settings, store)
 
 

@@ -91,8 +91,8 @@ def clip(text: Any, width: int = 38) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #63a0bc16
-def _inert(value: Any) -> Any:
+# %% ../../../nbs/0_core/drawing/plots.ipynb #14a635dc
+def inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
 
@@ -101,7 +101,7 @@ def save_tables(tables: Tables, folder: Path) -> list[Path]:
     files = [folder / "tables" / f"{name}.csv" for name in tables]
     for file, table in zip(files, tables.values(), strict=True):
         with atomic(file) as temporary:
-            table.map(_inert).to_csv(temporary, index=False, float_format="%.6g")
+            table.map(inert).to_csv(temporary, index=False, float_format="%.6g")
     return files
 
 

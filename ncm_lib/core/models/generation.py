@@ -39,7 +39,7 @@ def _uncertainty(logits: Tensor, chosen: Tensor) -> tuple[list[float], list[floa
 def _opening(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tuple(part.cpu() for part in logits.float().log_softmax(-1).topk(64))  # type: ignore[return-value]
 
-# %% ../../../nbs/0_core/models/generation.ipynb #8001d773
+# %% ../../../nbs/0_core/models/generation.ipynb #d328fdd0
 class Rows:
     "Sequences that are being continued, with their keys and values."
 
@@ -49,10 +49,14 @@ class Rows:
         self.cache = prefix.repeated(count)
         self.mask = torch.ones(count, prefix.length, dtype=torch.long, device=model.device)
         self.shifts: Tensor | None = None  # rows x layers x width
+        self.history = self.mask[:, :0]  # for a model with no such cache: all the tokens so far
+        self.unshifted = 0  # and how many of them came before the shifts
 
     def keep(self, rows: Tensor) -> None:
         "Go on with these rows only. A row may be repeated."
-        self.cache.reorder_cache(rows)
+        if self.model.keeps_keys:
+            self.cache.reorder_cache(rows)
+        self.history = self.history[rows]
         self.mask, self.shifts = self.mask[rows], None if self.shifts is None else self.shifts[rows]
 
     def feed(self, network: Any, pieces: Sequence[Sequence[int]]) -> tuple[Any, list[Tensor]]:
@@ -60,19 +64,24 @@ class Rows:
         tensors = [torch.tensor(piece, device=self.model.device) for piece in pieces]
         ids = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side="left")
         self.mask = torch.cat([self.mask, (ids >= 0).long()], dim=1)
+        if not self.model.keeps_keys:
+            ids = self.history = torch.cat([self.history, ids], dim=1)
+            self.unshifted = ids.shape[1] if self.shifts is None else self.unshifted
         positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
+        shifted = (positions > 0) & (torch.arange(ids.shape[1], device=ids.device) >= self.unshifted)
         last = []
 
         def visit(i: int, stream: Tensor) -> Tensor:
             if self.shifts is not None:
-                stream = stream + ((positions > 0)[..., None] * self.shifts[:, None, i]).to(stream.dtype)
+                stream = stream + (shifted[..., None] * self.shifts[:, None, i]).to(stream.dtype)
             last.append(stream[:, -1].float())
             return stream
 
         with hooked(self.model, {layer: functools.partial(visit, i) for i, layer in enumerate(self.layers)}):
             state = {"attention_mask": self.mask, "position_ids": positions, "past_key_values": self.cache}
-            output = network(ids.clamp_min(0), **state, use_cache=True)
-        self.cache = output.past_key_values
+            state = state if self.model.keeps_keys else {"attention_mask": self.mask}
+            output = network(ids.clamp_min(0), **state, use_cache=self.model.keeps_keys)
+        self.cache = getattr(output, "past_key_values", None)
         return output, last
 
 # %% ../../../nbs/0_core/models/generation.ipynb #448c79ca
@@ -154,7 +163,7 @@ class Generator:
     def text(self, reply: Reply) -> str:
         return self.model.tokenizer.decode(reply.ids).strip()
 
-# %% ../../../nbs/0_core/models/generation.ipynb #95006f8c
+# %% ../../../nbs/0_core/models/generation.ipynb #24a643e3
 @torch.no_grad()
 def replay(model: LanguageModel, layers: Sequence[int], pairs: Sequence[tuple[str, str]]) -> Iterator[Reply]:
     "Each question's given answer, as if it were a reply. An answer in which no token counts gives an empty one."
@@ -172,6 +181,6 @@ def replay(model: LanguageModel, layers: Sequence[int], pairs: Sequence[tuple[st
         ids = torch.tensor(item.ids, device=model.device)
         counted = torch.tensor(item.counted)
         with hooked(model, dict.fromkeys(layers, read)):
-            logits = model.network(ids[None], use_cache=False, logits_to_keep=(counted - 1).to(model.device)).logits[0]
+            logits = model.network(ids[None], use_cache=False, logits_to_keep=counted - 1).logits[0]
         streams = list(torch.stack(seen, dim=1)[[item.start - 1, *item.counted]])
         yield Reply(ids[counted].tolist(), *_uncertainty(logits, ids[counted]), streams, _opening(logits[0]))

@@ -21,8 +21,12 @@ from . import LanguageModel
 from .devices import halving
 from ..text.spans import Encoded
 
-# %% ../../../nbs/0_core/models/hooks.ipynb #b5dcb23c
+# %% ../../../nbs/0_core/models/hooks.ipynb #6f0cb19c
 Edit = Callable[[Tensor], Tensor]
+
+
+def _at_home(edit: Edit, home: torch.device, stream: Tensor) -> Tensor:
+    return edit(stream.to(home)).to(stream.device)
 
 
 def _after_block(edit: Edit, module: Any, inputs: Any, output: Any) -> Any:
@@ -38,7 +42,8 @@ def hooked(model: LanguageModel, edits: Mapping[int, Edit]) -> Iterator[None]:
     "Apply `edits[layer]` to the residual stream while the block runs."
     blocks = model.blocks
     with ExitStack() as stack:
-        for layer, edit in edits.items():
+        for layer, given in edits.items():
+            edit = functools.partial(_at_home, given, model.device)
             if layer == -1:
                 stack.enter_context(blocks[0].register_forward_pre_hook(functools.partial(_before_block, edit)))
             else:

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Prompter']
 
-# %% ../../../nbs/0_core/models/prompts.ipynb #77026839
+# %% ../../../nbs/0_core/models/prompts.ipynb #45f71810
 import functools
 from collections.abc import Mapping, Sequence
 
 from . import LanguageModel
 from .trees import Query, Shift
+from ..text.spans import chat_prompt
 
-# %% ../../../nbs/0_core/models/prompts.ipynb #01650085
+# %% ../../../nbs/0_core/models/prompts.ipynb #cd2e451c
 class Prompter:
     "Builds queries for one model, behind some examples of (question, reply)."
 
@@ -22,7 +23,7 @@ class Prompter:
         if model.encode.chat:
             turns[0] = f"{intro}\n\n{turns[0]}".lstrip()
             messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-            text = model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = chat_prompt(model.tokenizer, messages)
         else:
             text = "".join(f"{text}\n\n" if i % 2 else f"Question: {text}\n" for i, text in enumerate(turns))
             text = f"{intro}\n\n{text}".lstrip()
@@ -34,7 +35,9 @@ class Prompter:
 
     def tokens(self, text: str) -> tuple[list[int], list[int]]:
         "Token ids with one start token, and the character at which each ends."
-        ids, ends = self.model.encode._tokens(text)
+        at = text.rfind(self.tail + "Answer:") if text.startswith(self.head) else -1
+        pieces = [self.head, text[len(self.head) : at], self.tail, text[at + len(self.tail) :]] if at >= 0 else [text]
+        ids, ends = self.model.encode._tokens(*pieces)
         bos = [] if ids[:1] == self.model.encode.bos else self.model.encode.bos
         return bos + ids, [0] * len(bos) + ends
 

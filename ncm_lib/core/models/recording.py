@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['shards', 'encode_items', 'Batch', 'Recorder']
 
-# %% ../../../nbs/0_core/models/recording.ipynb #e5494f38
+# %% ../../../nbs/0_core/models/recording.ipynb #a5566650
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from .devices import halving
 from .hooks import Reader, length_batches
 from ..settings.options import ModelOptions
 from ..store import Store
-from ..store.files import Artefact, digest
+from ..store.files import Artefact, Damaged, digest
 from ..text.sources import model_revision
 from ..text.spans import Encoded
 
@@ -41,7 +42,7 @@ def encode_items(model: LanguageModel, items: pd.DataFrame) -> dict[int, Encoded
     }
     return {i: item for i, item in encoded.items() if item}
 
-# %% ../../../nbs/0_core/models/recording.ipynb #54655514
+# %% ../../../nbs/0_core/models/recording.ipynb #9f87b50d
 class Batch(NamedTuple):
     "Some items, with their stream at each layer as tokens x width."
 
@@ -103,10 +104,14 @@ class Recorder:
 
     def _load(self, item: Encoded, layers: Sequence[int]) -> dict[int, torch.Tensor]:
         assert self.cache
-        with safetensors.safe_open(self.cache.folder / self._file(item), "pt", str(self.model.device)) as file:
-            return {layer: file.get_tensor(str(layer)) for layer in layers}
+        path = self.cache.folder / self._file(item)
+        try:
+            with safetensors.safe_open(path, "pt", str(self.model.device)) as file:
+                return {layer: file.get_tensor(str(layer)) for layer in layers}
+        except (safetensors.SafetensorError, FileNotFoundError) as error:
+            raise Damaged(path) from error
 
-# %% ../../../nbs/0_core/models/recording.ipynb #815b220b
+# %% ../../../nbs/0_core/models/recording.ipynb #10c8cd7f
 def recorder_for(model: LanguageModel, layers: Sequence[int], settings: ModelOptions, store: Store) -> Recorder:
     "A recorder whose cache belongs to this model, precision and library version."
     import transformers
@@ -118,5 +123,5 @@ def recorder_for(model: LanguageModel, layers: Sequence[int], settings: ModelOpt
         transformers.__version__,
     ]
     return Recorder(
-        model, layers, settings.batch_tokens, store.cache(f"residuals/{digest([model.name, *key])}", Reader)
+        model, layers, settings.batch_tokens, store.cache(f"residuals/{digest([Path(model.name).name, *key])}", Reader)
     )

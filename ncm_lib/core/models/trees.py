@@ -49,7 +49,7 @@ class Reading(NamedTuple):
     def log_p(self) -> np.ndarray:
         return np.array([each[:, 0].sum() for each in self.tokens])
 
-# %% ../../../nbs/0_core/models/trees.ipynb #fddb1a58
+# %% ../../../nbs/0_core/models/trees.ipynb #025b9b51
 class _Pass:
     "One forward pass over a row of tokens, with outputs at the `scored` and `kept` places only."
 
@@ -77,7 +77,7 @@ class _Pass:
         layers = {*tree.layers, *(shift.layer for shift in shifts if shift)}
         wanted = list(self.rows) or [0]
         with hooked(tree.model, {layer: functools.partial(visit, layer) for layer in layers}):
-            keep = torch.tensor(wanted, device=device)
+            keep = torch.tensor(wanted)  # on the CPU, from where it can index a tensor on any device
             logits = tree.model.network(torch.tensor([ids], device=device), logits_to_keep=keep, **inputs).logits[0]
         self.log_p = (logits if len(logits) == len(wanted) else logits[keep]).float().log_softmax(-1)
         self.about = torch.stack([-(self.log_p.exp() * self.log_p).nansum(-1), self.log_p.argmax(-1)], 1).cpu().numpy()

@@ -77,7 +77,7 @@ def _check_together(settings: Settings) -> Settings:
             raise NcmError(message)
     return settings
 
-# %% ../../../nbs/0_core/settings/settings.ipynb #db19d9fc
+# %% ../../../nbs/0_core/settings/settings.ipynb #c2b2bbbf
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
 _MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model", "code_model")
 PATH_SETTINGS = (*_MODEL_SETTINGS, "battery", "capability_table", "recording", "regions", "betas")
@@ -127,12 +127,17 @@ def has_gpu() -> bool:
 def load_settings(profile: str = "quick", overrides: Overrides = None) -> Settings:
     "The validated settings of a profile."
     values = _profile_values(profile, parse_overrides(overrides))
-    if values["dtype"] == "auto":
-        values["dtype"] = "bfloat16" if values["device"] != "cpu" and has_gpu() else "float32"
     for key, value in values.items():
         may_be_path = key in PATH_SETTINGS and isinstance(value, str | Path) and value not in BUILT_IN_NAMES
         if may_be_path and Path(value).expanduser().exists():
             values[key] = str(Path(value).expanduser().resolve())
+    if values["dtype"] == "auto":
+        from ncm_lib.core.text.sources import suits_bfloat16
+
+        on_gpu = values["device"] != "cpu" and has_gpu()
+        values["dtype"] = (
+            "bfloat16" if on_gpu and suits_bfloat16(str(values["model"]), values["revision"]) else "float32"
+        )
     try:
         return _check_together(Settings(profile=profile, **values))
     except pydantic.ValidationError as error:

@@ -6,12 +6,12 @@
 __all__ = ['HumanOptions', 'EncoderOptions', 'RecordingOptions', 'CortexOptions', 'TwoStepOptions', 'DiscoveryOptions',
            'ChoiceOptions']
 
-# %% ../../../nbs/0_core/settings/human.ipynb #09c1ea79
+# %% ../../../nbs/0_core/settings/human.ipynb #9bc34163
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from .options import CommonOptions, Name, Several
+from .options import CommonOptions, Name, Names, Several
 
 # %% ../../../nbs/0_core/settings/human.ipynb #2401d6f0
 class HumanOptions(CommonOptions, frozen=True):
@@ -53,7 +53,7 @@ class CortexOptions(RecordingOptions, frozen=True):
     profile_terms: PositiveInt
     betas: str
 
-# %% ../../../nbs/0_core/settings/human.ipynb #c754fbc9
+# %% ../../../nbs/0_core/settings/human.ipynb #899f86d9
 class TwoStepOptions(HumanOptions, frozen=True):
     "Fitting cognitive models to the two-step task."
 
@@ -76,5 +76,6 @@ class DiscoveryOptions(TwoStepOptions, frozen=True):
 class ChoiceOptions(DiscoveryOptions, frozen=True):
     "All the options of the study of choices."
 
+    experiments: Names
     transcripts: tuple[Name, ...]
     read_people: Annotated[int, Field(ge=10)]

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Work', 'Store', 'accept', 'force', 'stage']
 
-# %% ../../../nbs/0_core/store/store.ipynb #66625c79
+# %% ../../../nbs/0_core/store/store.ipynb #e837104e
 import functools
 import importlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import time
@@ -19,28 +20,25 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from ..imports import IMPORTED, library_notebooks, saved_code
 from ..project import shipped_folder
 from ..settings import Settings
 from ..settings.errors import NcmError, check_name
 from .code import code_hash, code_record
-from .files import Artefact, locked
+from .files import Artefact, Damaged, locked, store_root
 from .files import atomic as atomic
-from .recipes import Place, recipe_of, why_unfinished
+from .recipes import Place, damage, recipe_of, why_unfinished
 from .reporting import notebook_shell
 from .reporting import progress as progress
 from .stages import Stage, declaration, declared_stages
 
-# %% ../../../nbs/0_core/store/store.ipynb #bb3466ee
+# %% ../../../nbs/0_core/store/store.ipynb #cf32c379
 class Store:
     "Artefacts on disk, addressed by fingerprint."
 
     def __init__(self, stages: Mapping[str, Stage] | None = None, root: Path | None = None) -> None:
         self.stages = declared_stages() if stages is None else stages
-        chosen = root or os.environ.get("NCM_STORE") or platformdirs.user_cache_dir("neurocogmap")
-        self.root = Path(chosen).expanduser().resolve()
+        self.root = Path(root).expanduser().resolve() if root else store_root()
         self.live: dict[
             str, tuple[str, ...]
         ] = {}  # for a stage that a notebook has just defined, that notebook's cells
@@ -81,11 +79,25 @@ class Store:
                 f"Stage '{first}' must run first: {why_unfinished(self.place(first, settings))}. "
                 f"Run `ncm run {name} --profile {settings.profile}` with the same overrides."
             )
+        if lost := damage(result):
+            raise NcmError(
+                f"The stored result of '{name}' has lost {lost}. Run `ncm run {name} --profile {settings.profile}`."
+            )
         return result
+
+    def repair(self, names: Iterable[str], settings: Settings) -> None:
+        "Remove damaged results, so that these stages and those that depend on them run again."
+        for name in names:
+            result = self.locate(name, settings)
+            if result.has("manifest.json") and (lost := damage(result)):
+                print(f"The stored result of '{name}' has lost {lost}, and will be computed again.", file=sys.stderr)
+                force(self, name, settings)
+                shutil.rmtree(result.folder, ignore_errors=True)
 
     def build(self, name: str, settings: Settings) -> Artefact:
         "A stage's result. The stage, and any that it needs, run in this process unless they are finished."
         for each in self.needed([name]):
+            self.repair([each], settings)
             if not self.finished(each, settings):
                 importlib.import_module(self.stages[each].module).run(settings, self)
         return self.load(name, settings)
@@ -136,11 +148,31 @@ def force(store: Store, name: str, settings: Settings) -> None:
     place = store.place(name, settings)
     place.point_to(f"{place.key}-{uuid.uuid4().hex[:4]}")
 
-# %% ../../../nbs/0_core/store/store.ipynb #1555f4f4
+# %% ../../../nbs/0_core/store/store.ipynb #efc0bdab
 Work = Callable[[Settings, Store, Artefact], None]
 
 
+def _despite_damage(work: Work, settings: Settings, store: Store, out: Artefact, attempts: int = 4) -> None:
+    "Do the work. If a cache or a shard of an earlier attempt is damaged, throw it away and start again."
+    try:
+        work(settings, store, out)
+    except Damaged as error:
+        if not (attempts and error.path.is_relative_to(store.root)):
+            raise
+        print(f"{error} It will be computed again.", file=sys.stderr)
+        if error.path.is_relative_to(out.folder):
+            for each in out.folder.glob("[!.]*"):
+                shutil.rmtree(each) if each.is_dir() else each.unlink()
+        elif error.path.is_relative_to(store.root / "cache"):
+            shutil.rmtree(error.path.parent, ignore_errors=True)
+        else:
+            error.path.unlink(missing_ok=True)  # so that the next run sees that its stage is damaged
+            raise NcmError(f"{error} Run the same command again to rebuild it.") from error
+        _despite_damage(work, settings, store, out, attempts - 1)
+
+
 def _compute(name: str, work: Work, settings: Settings, store: Store) -> Artefact:
+    store.repair([name], settings)
     place = store.place(name, settings)
     out = place.result
     if not out.has("manifest.json"):
@@ -149,7 +181,7 @@ def _compute(name: str, work: Work, settings: Settings, store: Store) -> Artefac
         with locked(out.folder / ".lock"):
             if not out.has("manifest.json"):  # another run may have finished it while we waited
                 start = time.monotonic()
-                work(settings, store, out)
+                _despite_damage(work, settings, store, out)
                 made: dict[str, Any] = {
                     "fingerprint": out.folder.name,
                     "inputs": place.inputs,
@@ -157,7 +189,7 @@ def _compute(name: str, work: Work, settings: Settings, store: Store) -> Artefac
                 }
                 made["seconds"] = round(time.monotonic() - start, 1)
                 out.write("code.json", place.code)
-                out.write("manifest.json", place.recipe | made | _environment())
+                out.write("manifest.json", place.recipe | made | _environment() | {"sizes": out.sizes()})
     return out
 
 

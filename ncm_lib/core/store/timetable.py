@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['flops', 'stage_seconds', 'Timetable', 'build_stages']
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #9642bb2b
+# %% ../../../nbs/0_core/store/timetable.ipynb #a405d7f7
 import contextlib
 import time
 import timeit
 from collections.abc import Iterator, Sequence
 
-from ..settings import Settings, has_gpu
+from ..settings import Settings
 from ..settings.options import ModelOptions
 from . import Store
-from .costs import array_seconds, operations
+from .costs import array_seconds, operations, uses_gpu
 from .reporting import duration
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #d9dd502f
+# %% ../../../nbs/0_core/store/timetable.ipynb #b3a83ce4
 def flops(options: ModelOptions) -> float:
     "Floating-point operations a second."
-    if options.dtype == "bfloat16" or (options.device != "cpu" and has_gpu()):
+    if uses_gpu(options):
         return 2e13
     import numpy as np
 
@@ -64,9 +64,10 @@ class Timetable:
         self.planned += self.costs[name]
         self.say(name, f"done in {duration(time.monotonic() - began)}")
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #495a1411
+# %% ../../../nbs/0_core/store/timetable.ipynb #df926374
 def build_stages(names: Sequence[str], settings: Settings, store: Store) -> None:
     "Compute those of these stages that are not stored, in this process, and report on each."
+    store.repair(names, settings)
     todo = [name for name in names if not store.finished(name, settings)]
     timetable = Timetable(todo, todo, settings, store)
     for name in todo:

@@ -203,14 +203,17 @@ def read_pairs(path: str | Path, *, limit: int | None = None, seed: int = 42, **
     """
     return understood(path, limit=limit, seed=seed, **columns)[0]
 
-# %% ../../../nbs/0_core/text/datasets.ipynb #1caab193
+# %% ../../../nbs/0_core/text/datasets.ipynb #e91052d6
 def read_rows(
     path: str | Path,
     required: Sequence[str],
     optional: Sequence[str] = (),
     names: Mapping[str, Sequence[str]] | None = None,
+    *,
+    allow_empty: bool = False,  # in a required column
+    keep: Callable[[dict[str, str]], bool] | None = None,  # with this, the file may be of any size
 ) -> list[dict[str, str]]:
-    "The named columns of a user's table, as text. A required one may have no empty cell."
+    "The named columns of a user's table, as text."
     aliases = {name: [column_key(each) for each in (names or {}).get(name, [name])] for name in (*required, *optional)}
     empty: dict[str, list[str]] = {name: [] for name in required}
 
@@ -220,14 +223,14 @@ def read_rows(
     def texts(place: str, row: dict[str, Any]) -> dict[str, str]:
         cells = {name: next((row[key] for key in keys if key in row), None) for name, keys in aliases.items()}
         found = {name: cell_text(place, name, cell) for name, cell in cells.items()}
-        for name in (name for name in required if not found[name]):
+        for name in (name for name in required if not (found[name] or allow_empty)):
             empty[name].append(place)
         return found
 
     with about_file(path):
         try:
-            records = read_records(Path(path).expanduser(), lambda present: not lacking(present))
-            rows = _bounded(itertools.starmap(texts, records), dict.values, "Use a part of it.")
+            records = read_records(Path(path).expanduser(), lambda present: not lacking(present), any_size=bool(keep))
+            rows = _bounded(filter(keep, itertools.starmap(texts, records)), dict.values, "Use a part of it.")
         except NoHeader as missing:
             absent = lacking(map(column_key, missing.found))
             options = " and ".join(f"--{name}" for name in absent if name in (names or {}))
@@ -237,7 +240,7 @@ def read_rows(
             ) from None
         refuse_halves(empty)
         if not rows:
-            raise NcmError("it has no rows of data.")
+            raise NcmError("it has none of the rows that were asked for." if keep else "it has no rows of data.")
     return rows
 
 

@@ -6,9 +6,10 @@
 __all__ = ['Transcript', 'two_step_transcript', 'intertemporal_transcript', 'read_transcripts', 'transcript_text', 'read_choices',
            'trial_places']
 
-# %% ../../../nbs/3_human/choices/transcripts.ipynb #79120ec1
+# %% ../../../nbs/3_human/choices/transcripts.ipynb #08f8a0e6
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from ...core.settings.errors import NcmError
 from ...core.store import Store
 from ...core.store.files import digest
 from ...core.text.datasets import read_rows
+from ...core.text.formats import MAX_BYTES
 from ..support.reading import Text, TextReader
 
 # %% ../../../nbs/3_human/choices/transcripts.ipynb #4142c049
@@ -67,11 +69,14 @@ def intertemporal_transcript(participant: str, offers: pd.DataFrame) -> Transcri
     ]
     return Transcript(participant, head + "\n".join(lines), [("now", "later")] * len(lines))
 
-# %% ../../../nbs/3_human/choices/transcripts.ipynb #581393a7
-def read_transcripts(path: str) -> dict[str, list[Transcript]]:
-    "A file's transcripts, by experiment."
+# %% ../../../nbs/3_human/choices/transcripts.ipynb #592ac0a0
+def read_transcripts(path: str, experiments: Sequence[str] = ()) -> dict[str, list[Transcript]]:
+    "A file's transcripts, by experiment. With `experiments`, only those whose names start with one of these."
+    if not experiments and Path(path).is_file() and Path(path).stat().st_size > MAX_BYTES:
+        raise NcmError(f"{path} is too large to read whole. Choose from it with --set experiments=NAME,NAME.")
+    keep = (lambda each: each["experiment"].startswith(tuple(experiments))) if experiments else None
     found: dict[str, list[Transcript]] = {}
-    for i, each in enumerate(read_rows(path, ["text"], ["participant", "experiment", "options"]), 1):
+    for i, each in enumerate(read_rows(path, ["text"], ["participant", "experiment", "options"], keep=keep), 1):
         text, choices = each["text"], _MARKED.findall(each["text"])
         options = [x.strip() for x in each["options"].split(";") if x.strip()] or sorted(set(choices))
         if not choices or not all(map(str.strip, choices)) or not text.count("<<") == text.count(">>") == len(choices):

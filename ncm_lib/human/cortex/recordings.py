@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Story', 'Recording', 'read_words', 'alice', 'read_recording', 'noise_ceiling']
 
-# %% ../../../nbs/3_human/cortex/recordings.ipynb #7c507eb6
+# %% ../../../nbs/3_human/cortex/recordings.ipynb #0a2cb82e
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from praatio import textgrid
+from praatio.utilities import textgrid_io
 from scipy.signal import detrend
 
 from ...core.settings.errors import NcmError
@@ -45,14 +47,36 @@ class Recording:
         pd.DataFrame
     )  # region, network, label (in the Schaefer atlas) and description; all but the first may be empty
 
-# %% ../../../nbs/3_human/cortex/recordings.ipynb #e171199f
+# %% ../../../nbs/3_human/cortex/recordings.ipynb #1bf3b063
+def _chronological(text: str) -> dict[str, list[Any]]:
+    "Praat's format with all tiers' intervals in order of time. It is a stream of numbers and quoted texts."
+    found = re.findall(r'"(?:[^"]|"")*"|![^\n]*|[^\s"!]+', text)
+    values = iter(each[1:-1].replace('""', '"') if each[0] == '"' else each for each in found if each[0] != "!")
+    *_, count = itertools.islice(values, 4)
+    tiers = [list(itertools.islice(values, 4)) for _ in range(int(count))]  # kind, name, start, end
+    entries: dict[str, list[Any]] = {name: [] for _, name, *_ in tiers}
+    for number in values:
+        kind, name, *_ = tiers[int(number) - 1]
+        entries[name].append(tuple(itertools.islice(values, 3 if kind == "IntervalTier" else 2)))
+    return entries
+
+
+def _tiers(path: Path) -> dict[str, list[Any]]:
+    "Each tier's intervals. They may overlap, as an aligner's often do."
+    content = path.read_bytes()
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")  # Praat writes both
+    if "chronological TextGrid" in text[:100]:
+        return _chronological(text)
+    return {tier["name"]: tier["entries"] for tier in textgrid_io.parseTextgridStr(text, False)["tiers"]}
+
+
 def read_words(path: Path) -> pd.DataFrame:
     "Words in order of time, from a TextGrid or from a table with the columns word, onset and offset."
     if path.suffix.lower() == ".textgrid":
         try:
-            tiers = textgrid.openTextgrid(str(path), includeEmptyIntervals=False, reportingMode="silence").tiers
-            (tier,) = [each for each in tiers if len(tiers) == 1 or "word" in each.name.lower()]
-            rows = [(label.strip(), onset, offset) for onset, offset, label in tier.entries]
+            tiers = _tiers(path)
+            (entries,) = [each for name, each in tiers.items() if len(tiers) == 1 or "word" in name.lower()]
+            rows = [(label.strip(), float(onset), float(offset)) for onset, offset, label in entries]
         except Exception as error:  # the parser fails in many ways
             raise NcmError(f"{path}: not a TextGrid with one interval tier, or one named 'word' ({error}).") from error
     else:

@@ -80,7 +80,7 @@ def _attention(model: LanguageModel, layer: int) -> torch.nn.Module:
             return module
     raise NcmError(f"Layer {layer} of '{model.name}' has no attention module, which the human studies compare with.")
 
-# %% ../../../nbs/3_human/support/reading.ipynb #024357aa
+# %% ../../../nbs/3_human/support/reading.ipynb #40ea24fa
 @dataclass
 class TextReader:
     "Reads texts of any length."
@@ -96,12 +96,10 @@ class TextReader:
         self, head: list[int], ids: list[int], at: list[int], asked: list[int]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         prefix, seen = self._prefix(tuple(head)), []
-        rows, scored = (
-            torch.tensor(p, dtype=torch.long, device=self.model.device) + len(head) - prefix.length for p in (at, asked)
-        )
+        rows, scored = (torch.tensor(p, dtype=torch.long) + len(head) - prefix.length for p in (at, asked))
 
         def keep(stream: torch.Tensor) -> torch.Tensor:
-            seen.append(stream[0, rows].float())
+            seen.append(stream[0, rows].float().to(self.model.device))
             return stream
 
         def keep_attention(module: Any, inputs: Any, output: Any) -> None:

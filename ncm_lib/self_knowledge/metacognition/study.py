@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #f422c273
+# %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #07a2a7e7
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,9 +28,9 @@ from .comparisons import Observer
 from .confidence import DATASET, PENALTIES
 from .learning import LEARNING_PANELS
 from .measures import measure_rows
-from .measures import measure_trials as measure_trials
 from .retries import RETRY_PANEL
 from .signal_detection import meta_d as meta_d
+from .trials import measure_trials as measure_trials
 from ..support.carriers import CARRIER_PANEL, carrier_rows
 
 # %% ../../../nbs/4_self_knowledge/40_metacognition.ipynb #2ac25392
