@@ -126,10 +126,16 @@ def server():
         def do_POST(self):
             httpd.requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
             reply = httpd.replies[min(len(httpd.requests), len(httpd.replies)) - 1]
-            self.send_response(200 if reply else 404)
+            status, body = (
+                reply
+                if isinstance(reply, tuple)
+                else (200 if reply else 404, {"choices": [{"message": {"content": reply}}]})
+            )
+            self.send_response(status)
+            self.send_header("Retry-After-Ms", "1")
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+            self.wfile.write(json.dumps(body).encode())
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.requests, httpd.overrides = [], f"annotator=judge annotator_url=http://127.0.0.1:{httpd.server_port}/v1"

@@ -8,6 +8,8 @@ from ncm_lib.core.settings import load_settings
 from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.store import Store
 from ncm_lib.core.text.annotator import annotator_for
+from ncm_lib.pathology.support.labels import _letter
+from ncm_lib.run.cli import main
 
 PROMPTS = [description_prompt(["iron", "metal"], ["[[Iron]] is a metal."], 20)]
 GOOD = "Name: Metals\nDescription: Short facts about common metals."
@@ -77,3 +79,30 @@ def test_an_endpoint_is_asked_for_the_opening_words(server, tmp_path):
     assert annotator.ask(["Name it."], str, "Name:") == annotator.ask(["Name it."], str) == ["Name: Metals"]
     first, second = (body["messages"][0]["content"] for _, body in server.requests)
     assert first.endswith('must begin with "Name:".') and second == "Name it."
+
+
+def test_a_reasoning_model_behind_a_rate_limit(server, tmp_path):
+    def refusal(status, message):
+        return status, {"error": {"message": message}}
+
+    server.replies = [
+        *[refusal(429, "Slow down.")] * 5,
+        refusal(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."),
+        refusal(400, "'temperature' does not support 0.3 with this model."),
+        (200, {"choices": [{"message": {"content": None}, "finish_reason": "length"}]}),
+        "<think>Maybe Choice: A</think>Choice: B",
+    ]
+    annotator = annotator_for(load_settings("smoke", server.overrides), Store({}, tmp_path))
+    assert annotator.ask(["Which?"], _letter) == ["B"]
+    last = server.requests[-1][1]
+    assert last["max_completion_tokens"] == 320 and not {"max_tokens", "temperature"} & set(last)
+
+
+@pytest.mark.parametrize("command", ["run", "atlas"])
+def test_a_silent_endpoint_stops_the_run_before_any_work(command, server, tmp_path, capsys):
+    server.shutdown()
+    server.server_close()
+    settings = [f"--set={each}" for each in server.overrides.split()]
+    assert main([command, "--profile", "smoke", "--out", str(tmp_path), *settings]) == 2
+    out, err = capsys.readouterr()
+    assert "nothing answers" in err and "running" not in out

@@ -147,7 +147,11 @@ def test_a_file_as_people_save_it(style, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"response": "x"}, "two labels"), ({"confidence": "high"}, "not a number"), ({"stimulus": None}, "no stimulus")],
+    [
+        ({"response": "x"}, "two labels"),
+        ({"confidence": "high"}, "not a number"),
+        ({"stimulus": None}, "most have no stimulus"),
+    ],
 )
 def test_bad_trials_name_the_cause(change, message):
     with pytest.raises(NcmError, match=message):
@@ -191,3 +195,21 @@ def test_retries_are_credited_at_equal_cost():
 
 def test_gamma_ignores_ties():
     assert gamma(np.array([True, True, False, False]), np.array([3, 1, 1, 2]), np.ones((1, 4))) == pytest.approx(1 / 3)
+
+
+def test_people_are_measured_apart_and_missed_trials_counted(tmp_path, capsys):
+    one = observer(3000)
+    people = [one.assign(confidence=one.confidence / 2 + shift, id=name) for name, shift in [("=a", 0), ("b", 0.5)]]
+    table = pd.concat(people).rename(columns={"confidence": "rating"}).assign(block=np.tile(["x", "y"], 3000))
+    pd.concat([table, table.head(2).assign(response=np.nan)]).to_csv(tmp_path / "trials.csv", na_rep="NaN")
+    assert main(["metacognition", str(tmp_path / "trials.csv")]) == 2 and "--confidence" in capsys.readouterr().err
+    assert main(["metacognition", str(tmp_path / "trials.csv"), "--confidence", "rating", "--subject", "ID"]) == 0
+    found = pd.read_csv(io.StringIO(capsys.readouterr().out)).set_index(["metric", "subject"]).value
+    assert found["m_ratio"].to_dict() == pytest.approx(
+        dict.fromkeys(["'=a", "b", "all"], values(one).value.m_ratio), abs=1e-4
+    )
+    assert found["missed_trials"].to_dict() == {"'=a": 2, "all": 2}
+    split = measure_trials(
+        table.rename(columns={"id": "Subj_idx"}), by="block", columns={"confidence": "rating"}, draws=20
+    )
+    assert split.query("metric == 'accuracy'").n.tolist() == [1500, 1500, 2] * 2

@@ -18,7 +18,7 @@ from .job import Job
 from .report import MAIN_FIGURES
 from .stages import STAGES
 
-# %% ../../nbs/6_run/69_redrawing.ipynb #470cf318
+# %% ../../nbs/6_run/69_redrawing.ipynb #742465e8
 def redraw(names: Sequence[str], job: Job) -> None:
     "Draw these stages' published figures again, from the store's tables."
     published = job.provenance()
@@ -26,7 +26,8 @@ def redraw(names: Sequence[str], job: Job) -> None:
         result = Artefact(job.store.root / name / published.get(name, {}).get("fingerprint", "none"))
         if damage(result):
             raise NcmError(
-                f"The tables of '{name}' are not in the store, or not whole. Run `ncm run {name} --profile {job.settings.profile}`."
+                f"The tables of '{name}' are not in the store, or not whole. "
+                f"Run `ncm run {name} --profile {job.settings.profile}`."
             )
         others = [job.root / each for each in published[name]["files"] if not each.startswith("figures/")]
         job.publish(result, importlib.import_module(STAGES[name].module).draw, others)

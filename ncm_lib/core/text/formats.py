@@ -214,7 +214,7 @@ def named_records(rows: Iterable[tuple[str, Any]], usable: Usable) -> Iterator[R
         values = (None if isinstance(value, float) and math.isnan(value) else value for value in row.values())
         yield place, dict(zip(_keys(list(row), usable), values, strict=True))
 
-# %% ../../../nbs/0_core/text/formats.ipynb #2268aa07
+# %% ../../../nbs/0_core/text/formats.ipynb #dfe47e86
 def _shown(cell: Any) -> Any:
     "A spreadsheet cell as it is displayed."
     value = cell.value
@@ -251,9 +251,8 @@ def _read_xlsx(path: Path, usable: Usable) -> Iterator[Record]:
         sheet for sheet in book.worksheets if _header_at(list(itertools.islice(grid(sheet), 1000)), usable) is not None
     ]
     if len(fitting) > 1:
-        raise NcmError(
-            f"several sheets have these columns ({', '.join(sheet.title for sheet in fitting)}). Keep one, or join them."
-        )
+        titles = ", ".join(sheet.title for sheet in fitting)
+        raise NcmError(f"several sheets have these columns ({titles}). Keep one, or join them.")
     return _from_grid(grid((fitting or book.worksheets)[0]), usable)
 
 

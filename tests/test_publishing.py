@@ -1,0 +1,98 @@
+"`ncm atlas` replaces nothing of a user's, and publishes whole or not at all."
+
+import errno
+import shutil
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from ncm_lib import Atlas
+from ncm_lib.atlas.support.builtin_battery import builtin_pairs
+from ncm_lib.core.settings import NcmError
+from ncm_lib.run.cli import main
+from ncm_lib.run.publishing import ATLAS_FILES
+
+SMALL = [
+    "--profile=smoke",
+    "--k=4",
+    *(f"--set={each}" for each in ["corpus=none", "layer_count=2", "consensus_runs=2"]),
+]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def built(tiny, tmp_path_factory):
+    "An atlas inside its model's folder, of a file with an awkward name; and the command, less its --out."
+    folder = tmp_path_factory.mktemp("model")
+    tiny.network.save_pretrained(folder)
+    tiny.tokenizer.save_pretrained(folder)
+    pd.DataFrame(builtin_pairs("spelling")[:25] + builtin_pairs("counting")[:25]).to_csv(
+        file := folder / r"$\frac$.csv"
+    )
+    command = ["atlas", str(file), "--model", str(folder), *SMALL, "--out"]
+    assert main([*command, str(folder / "atlas")]) == 0
+    return folder / "atlas", command
+
+
+@pytest.fixture
+def mine(built, tmp_path):
+    return shutil.copytree(built[0], tmp_path / "mine")
+
+
+def test_every_file_that_is_written_is_guarded(built):
+    written = {path.stem for path in (built[0] / "figures").rglob("*") if path.suffix in (".png", ".csv")}
+    assert "map" in written and written <= set(ATLAS_FILES)
+
+
+@pytest.mark.parametrize("name", ["explorer.html", "figures/parcels.png", "figures/tables/checks.csv", "atlas.json"])
+def test_a_users_file_is_never_replaced(built, name, tmp_path, capsys):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert main([*built[1], str(tmp_path)]) == 2 and name in capsys.readouterr().err
+    assert list(contents(tmp_path).values()) == [b"mine"]
+
+
+def test_a_run_takes_no_folder_with_others_figures(tmp_path, capsys):
+    (tmp_path / "figures" / "smoke").mkdir(parents=True)
+    (tmp_path / "figures" / "smoke" / "parcels.png").write_text("mine")
+    assert main(["run", "--profile=smoke", "--out", str(tmp_path)]) == 2 and "parcels.png" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_failed_rebuild_leaves_the_old_atlas_and_nothing_else(built, mine, fault, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise fault
+
+    before = contents(mine)
+    monkeypatch.setattr("ncm_lib.core.drawing.plots.save_figures", lambda *_: [])
+    monkeypatch.setattr("ncm_lib.atlas.explorer.Explorer.save", fail)
+    for out in (mine, tmp_path / "new"):
+        assert main([*built[1], str(out)]) in (2, 130) and capsys.readouterr().err.count("\n") == 1
+    assert contents(mine) == before and not (tmp_path / "new").exists()
+
+
+def test_a_new_name_reaches_the_tables_and_figures_without_the_store(mine, tmp_path, monkeypatch):
+    before = contents(mine / "figures")
+    atlas = Atlas.load(mine)
+    atlas.rename(1, "=letters")
+    atlas.save(mine)
+    monkeypatch.setenv("NCM_STORE", str(tmp_path / "empty"))
+    assert main(["draw", str(mine)]) == 0
+    changed = {path.name for path, content in contents(mine / "figures").items() if content != before[path]}
+    assert {"map.png", "parcels.png", "map.csv"} <= changed and "connectome.csv" not in changed
+    assert "'=letters" in set(pd.read_csv(mine / "figures" / "tables" / "parcels.csv")["name"])
+
+
+@pytest.mark.parametrize("source", ["new", "format-1"])
+@pytest.mark.parametrize("pattern", ["sae_weights.safetensors", "cfg.json", "examples.parquet"])
+def test_an_atlas_that_lacks_a_file_is_refused(built, source, pattern, tmp_path):
+    folder = shutil.copytree(
+        built[0] if source == "new" else ROOT / "tests/fixtures/format-1/atlas", tmp_path / "atlas"
+    )
+    next(folder.rglob(pattern)).unlink()
+    with pytest.raises(NcmError, match="incomplete"):
+        Atlas.load(folder)
