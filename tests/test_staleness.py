@@ -124,7 +124,8 @@ def test_a_new_pathology_is_one_notebook(smoke, tmp_path):
     cells = [nbformat.v4.new_code_cell(cell.strip()) for cell in code.split("# %%")]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "nbs/2_pathology/kinds/verbosity.ipynb")
     script = (
-        "from ncm_lib.run.job import open_job; job = open_job('smoke', 'hallucination_sets= bias_sets= refusal_sets= sycophancy_sets=');"
+        "from ncm_lib.run.job import open_job;"
+        "job = open_job('smoke', 'hallucination_sets= bias_sets= refusal_sets= sycophancy_sets=');"
         "print(sorted(set(job.store.build('pathology_figures', job.settings).tables['figure_verbosity'].panel)))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

@@ -20,10 +20,10 @@ from typing import Any
 
 from .project import project_folder
 
-# %% ../../nbs/0_core/imports.ipynb #bdef03dd
+# %% ../../nbs/0_core/imports.ipynb #e9b15fd3
 @functools.cache
 def _notebooks_in(folder: Path) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for path in sorted(folder.rglob("[!.]*.ipynb")):
         target = re.search(rb'"#\s?\| ?default_exp ([\w.]+)', path.read_bytes())
         if target and ".ipynb_checkpoints" not in path.parts:

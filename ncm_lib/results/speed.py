@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #fd0ac4ef
+# %% ../../nbs/5_results/53_speed.ipynb #b669f817
 import copy
 import functools
 import json
@@ -46,7 +46,7 @@ from ..core.text.sources import model_revision
 from ..core.text.spans import Encoded
 from ..pathology.monitor import Detector, atlas_hash
 from ..pathology.support.parcel_probe import ParcelProbe
-from .support.sae_race import OURS, OURS_HALVED, Course, contenders, quality
+from .support.sae_race import BATCH_SIZE, OURS, OURS_HALVED, Course, contenders, quality
 from ..self_knowledge.code_probes.sidecar import Sidecar, write_code
 
 # %% ../../nbs/5_results/53_speed.ipynb #3c91c99d
@@ -141,7 +141,7 @@ def _extraction_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, 
         rows.append(row(ours, "speedup_over_saelens_loop", _ratio(seconds.loop / seconds[ours])))
     return rows
 
-# %% ../../nbs/5_results/53_speed.ipynb #2e063a40
+# %% ../../nbs/5_results/53_speed.ipynb #1172ca14
 def _course(items: pd.DataFrame, settings: Settings) -> tuple[Course, torch.Tensor]:
     "The training problem, and held-out tokens."
     model = load_model(settings.speed_model, device=settings.device, max_tokens=settings.max_tokens)
@@ -155,13 +155,13 @@ def _course(items: pd.DataFrame, settings: Settings) -> tuple[Course, torch.Tens
 
     training, mean, scale = standardised(tokens(False, settings.speed_samples / 2), settings.sae_outlier_norm)
     heldout = (tokens(True, settings.speed_samples / 8) - mean) * scale
-    sizes = settings.speed_latents, settings.sae_active, settings.speed_samples, min(settings.sae_batch, len(training))
+    sizes = settings.speed_latents, settings.sae_active, settings.speed_samples, min(BATCH_SIZE, len(training))
     return Course(training, *sizes, settings.sae_learning_rate, str(model.device)), heldout.to(model.device)
 
 
 def _training_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any]]:
     course, heldout = _course(items, settings)
-    for train in filter(None, contenders(replace(course, samples=2 * max(256, course.batch_size))).values()):
+    for train in filter(None, contenders(replace(course, samples=2 * BATCH_SIZE)).values()):
         train()  # warm up
     everyone = contenders(course)
     seconds, trained = _race({name: train for name, train in everyone.items() if train}, settings.speed_repeats)
@@ -298,7 +298,7 @@ def _scaling_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #854d1e28
+# %% ../../nbs/5_results/53_speed.ipynb #63387c93
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -329,12 +329,12 @@ def _judged(found: dict[str, Any]) -> dict[str, Any]:
     inputs=["capabilities"],
     reads=[
         SpeedOptions,
-        *"sae_active sae_batch sae_learning_rate sae_outlier_norm evidence_items batch_tokens".split(),
+        *"sae_active sae_learning_rate sae_outlier_norm evidence_items batch_tokens".split(),
         *"shard_items device max_tokens".split(),
     ],
     packages=["torch", "transformers", "transformer-lens", "sae-lens", "scikit-learn"],
     identity=lambda settings: model_revision(settings.speed_model),
-    version=5,
+    version=6,
     on_request=True,
 )
 def run(settings: Settings, store: Store, out: Artefact) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/6_run/62_cli.ipynb #4d9e6776
+# %% ../../nbs/6_run/62_cli.ipynb #14a0b58f
 import argparse
 import io
 import json
@@ -14,6 +14,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
 from ..atlas.workbench.texts import stored_texts
@@ -78,14 +79,14 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #6676dd92
+# %% ../../nbs/6_run/62_cli.ipynb #9a606d08
 def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
     options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
     return understood(args.file, **options)
 
 
 def _atlas(args: argparse.Namespace) -> None:
-    overrides = {"untrained_control": False} | parse_overrides(args.set)
+    overrides: dict[str, Any] = {"untrained_control": False} | parse_overrides(args.set)
     if args.file is not None:
         pairs, how = _pairs(args)
         print(how)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['all_checks', 'untrained_settings', 'untrained_check', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #569dec28
+# %% ../../../nbs/1_atlas/support/controls.ipynb #7686291e
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -15,7 +15,6 @@ from .checks import Check, check, in_words
 from .stability import sae_seed_agreement
 from ...core.drawing.plots import Tables, dots, panels
 from ...core.settings import Settings
-from ...core.settings.options import RunOptions
 from ...core.statistics.stats import Estimate, result_table
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
@@ -38,7 +37,7 @@ def all_checks(settings: Settings, store: Store) -> pd.DataFrame:
         added = check("agreement_sae_seeds", question, found, passed, answer, shuffled.value)
     return pd.concat([cheap, result_table([added], settings)], ignore_index=True)
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #904f064f
+# %% ../../../nbs/1_atlas/support/controls.ipynb #08f156ae
 _MEANING = ["token_coherence", "push"]
 _TITLES = {
     "variance_explained": "SAE fit",
@@ -53,7 +52,7 @@ _TITLES = {
 _QUESTION = "Does an untrained model do worse?"
 
 
-def untrained_settings(settings: RunOptions, k: int) -> Settings:
+def untrained_settings(settings: Settings, k: int) -> Settings:
     "The same run with random weights, at one k, and without annotators."
     changes = {"untrained_weights": True, "k": k, "k_sweep": (k,), "annotator": "", "more_annotators": ()}
     return settings.model_copy(update=changes | {"rater": "embedding"})

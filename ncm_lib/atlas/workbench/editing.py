@@ -153,7 +153,7 @@ class SideBySide:
         ]
         return html_table(self.title, [["Prompt", "<b>Before</b>", "<b>After</b>"], *rows])
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #31ce4bbd
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #23c7b601
 def _matched(atlas: Instrument, chosen: Sequence[int], rng: np.random.Generator) -> list[int]:
     "For each chosen parcel, one of the five others that are nearest to it in size and in activity."
     latents = atlas.latents
@@ -184,7 +184,7 @@ def ablation(
             variants = [{}, edits(off), edits(dict.fromkeys(others, "off")), edits(off, along=others)]
             losses.append(-answer_scores(atlas.model, item, variants, everywhere=True).cpu().numpy())
     before, *after = np.transpose(losses)
-    rows = {}
+    rows: dict[str, list[float]] = {}
     for condition, loss in zip(["these parcels", "other parcels", "equal norm"], after, strict=True):
         rise = mean_interval(loss - before)
         excess = mean_interval(after[0] - loss) if rows else Estimate(np.nan)
