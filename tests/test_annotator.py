@@ -3,7 +3,7 @@
 import pytest
 
 from ncm_lib.atlas import granularity
-from ncm_lib.atlas.descriptions import description_prompt, parse_description, proposals
+from ncm_lib.atlas.support.proposals import description_prompt, parse_description, proposals
 from ncm_lib.core.settings import load_settings
 from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.store import Store

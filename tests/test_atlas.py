@@ -12,7 +12,7 @@ from scipy.stats import zscore
 from sklearn.metrics import roc_auc_score
 
 from ncm_lib import Atlas
-from ncm_lib.atlas.capabilities import LEVELS, dataset_weights, merge_terms, read_capabilities, split_items
+from ncm_lib.atlas.capabilities import split_items
 from ncm_lib.atlas.capability_map import (
     _always_candidates,
     _relevance,
@@ -21,9 +21,11 @@ from ncm_lib.atlas.capability_map import (
     evidence_agreement,
     fuse,
 )
-from ncm_lib.atlas.descriptions import detection_scores
+from ncm_lib.atlas.support.battery import LEVELS, dataset_weights, read_capabilities
 from ncm_lib.atlas.support.builtin_battery import builtin_capabilities, builtin_pairs
 from ncm_lib.atlas.support.dictionaries import load_dictionaries
+from ncm_lib.atlas.support.sentence_test import detection_scores
+from ncm_lib.atlas.support.synonyms import merge_terms
 from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.store.files import Artefact
 from ncm_lib.core.text.embeddings import load_embedder

@@ -28,7 +28,7 @@ from ncm_lib.human.choices.transcripts import (
 from ncm_lib.human.cortex import betas, profiles
 from ncm_lib.human.cortex.encoding import binning, blocked_folds, cross_validate, delayed, standardised
 from ncm_lib.human.cortex.recordings import alice, read_recording, read_words
-from ncm_lib.human.cortex.study import _reference_rows
+from ncm_lib.human.cortex.scores import listener_rows
 from ncm_lib.human.support.reading import BertReader, TextReader, story_text, windows
 from ncm_lib.run.cli import main
 
@@ -109,7 +109,7 @@ def test_simulated_listeners_give_up_their_parcels(smoke):
 def test_alice_matches_its_reference_values(public_data):
     recording, rate = alice()
     (story,) = recording.stories
-    rows = pd.DataFrame(_reference_rows(story.responses, recording.regions, load_settings("laptop")))
+    rows = pd.DataFrame(listener_rows(story.responses, recording.regions, load_settings("laptop")))
     found = rows[rows.scope == "region"].groupby("method").value.apply(list)
     assert story.responses.shape == (27, 362, 6) and len(story.words) == 2127
     assert found["other_listeners"] == pytest.approx([0.28, 0.18, 0.38, 0.26, 0.21, 0.14], abs=0.006)

@@ -7,7 +7,7 @@ import torch
 from conftest import ncm
 from sklearn.metrics import adjusted_rand_score
 
-from ncm_lib.atlas.parcels import cluster_latents, planted_latents
+from ncm_lib.atlas.support.clustering import cluster_latents, planted_latents
 from ncm_lib.atlas.support.latent_space import _moments, _row_blocks, decompose
 from ncm_lib.core import settings
 from ncm_lib.core.models import load_model

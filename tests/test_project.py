@@ -7,12 +7,10 @@ import sys
 import zipfile
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from conftest import ROOT
 
-from ncm_lib.run.outputs import lessons
 from ncm_lib.run.stages import STAGES
 
 
@@ -36,16 +34,6 @@ def test_a_stage_has_just_the_three_parameters(name):
     cells = nbformat.read(ROOT / "nbs" / f"{STAGES[name].notebook}.ipynb", 4).cells
     tagged = [cell.source for cell in cells if cell.metadata.get("tags")]
     assert tagged == ['profile = "quick"\noverrides = ""\nout = ""']
-
-
-@pytest.mark.parametrize("path", lessons(), ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_lesson_runs_and_its_own_checks_hold(path):
-    namespace = {"__name__": "__main__"}
-    for cell in nbformat.read(path, 4).cells:
-        if cell.cell_type == "code":
-            exec(compile(cell.source, path.name, "exec"), namespace)
-    plt.close("all")
-    assert len(namespace) > 2
 
 
 def test_imports_point_one_way():

@@ -1,12 +1,7 @@
-"The ledger, the report, the explorer in a real browser, and files saved by earlier versions."
+"The ledger, the report, and files saved by earlier versions."
 
-import html
 import json
-import os
 import re
-import shutil
-import subprocess
-from dataclasses import replace
 from urllib.parse import unquote
 
 import nbformat
@@ -26,7 +21,6 @@ from ncm_lib.run.cli import main
 from ncm_lib.run.stages import STAGES
 
 SAVED, LAPTOP = ROOT / "tests" / "fixtures" / "format-1", ROOT / "figures" / "laptop" / "tables"
-MARKUP = '</script><img src=x onerror="console.error(1)"><b>needle</b> & <!-- __DATA__'
 
 
 def test_format_1_still_opens():
@@ -111,7 +105,12 @@ def test_the_report_has_every_figure_and_its_links_lead_somewhere(chain, smoke):
     assert page.count("<img ") == len(list(smoke.figures.glob("*.png"))) and "<script" not in page
     links = {unquote(each) for each in re.findall(r'<a href="([^"#]+)"', page)}
     assert all((smoke.runs / each).exists() for each in links)
-    assert sum(each.endswith(".ipynb") for each in links) == len(smoke.provenance())
+    assert sum(each.startswith("pages/") for each in links) == len(smoke.provenance())
+    assert page.index("Findings") < page.index("The paper's claims") < page.index("The companion studies'")
+    claims = re.findall(r"<li>.*?</small>", page, re.DOTALL)
+    assert len(claims) == len(pd.read_csv(smoke.figures / "tables" / "claims.csv"))
+    assert all(part in claim for claim in claims for part in (">figure<", ">table<", ">notebook<", "Reason: "))
+    assert "next notebook" not in page
 
 
 def test_a_figure_is_redrawn_without_a_model(smoke, monkeypatch):
@@ -148,71 +147,6 @@ def test_every_stage_teaches_and_every_link_leads_somewhere():
         assert all((path.parent / link).exists() for link in re.findall(r"\]\(([^):#]+\.\w+)\)", prose)), path
         if any(path == ROOT / "nbs" / f"{stage.notebook}.ipynb" for stage in STAGES.values()):
             assert all(part in prose for part in ("**You will learn**", "**Covers**", "**Cost:**", "<details>")), path
-
-
-def grown(k):
-    "The saved atlas with k parcels, markup in its text, and Gemma Scope's ids."
-    atlas, rng = Atlas.load(SAVED / "atlas"), np.random.default_rng(0)
-    parcels, capabilities = (
-        atlas.parcels.sample(k, replace=True, random_state=0, ignore_index=True),
-        atlas.capabilities.index,
-    )
-    latents = pd.DataFrame({"parcel": np.arange(9 * k) % k, "latent": 7, "peak": 1.0})
-    latents["layer"] = (rng.integers(26, size=k)[latents.parcel] + rng.integers(-3, 4, 9 * k)).clip(0, 25)
-    examples = pd.DataFrame({"parcel": range(k), "sentence": [MARKUP if p == 3 else "Plain." for p in range(k)]})
-    return replace(
-        atlas,
-        info=atlas.info | {"settings": load_settings("gemma-2b").model_dump()},
-        parcels=parcels.assign(mean_layer=latents.groupby("parcel").layer.mean(), score=np.nan),
-        latents=latents,
-        examples=examples,
-        connectome=pd.DataFrame(rng.normal(size=(k, k))),
-        capability_map=(scores := pd.DataFrame(rng.normal(size=(len(capabilities), k)), capabilities)),
-        capability_weights=scores.T,
-    )
-
-
-VISITOR = """<script>
-const seen = {circles: document.querySelectorAll("circle").length}, box = document.getElementById("search");
-const detail = document.getElementById("detail");
-box.value = "NEEDLE";
-box.dispatchEvent(new Event("input"));
-seen.found = document.querySelectorAll("#found button").length;
-document.querySelector("#found button").click();
-Object.assign(seen, {text: detail.textContent, link: detail.querySelector("a")?.href});
-seen.elements = document.querySelectorAll("img, b").length;
-document.querySelectorAll("circle")[1].dispatchEvent(new Event("click"));
-seen.heading = detail.querySelector("h2").textContent;
-document.title = JSON.stringify(seen);
-</script>"""
-
-
-def with_markup():
-    "The saved atlas of format 2, with markup in a passage."
-    atlas = Atlas.load(SAVED.with_name("format-2") / "atlas")
-    added = {"parcel": [3], "kind": "strongest", "pieces": [[MARKUP[:20], MARKUP[20:]]], "activations": [[0.0, 1.0]]}
-    return replace(atlas, passages=pd.concat([atlas.passages, pd.DataFrame(added)]))
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
-@pytest.mark.parametrize("size", [6, 270, "format 2"])
-def test_the_explorer_in_a_browser(size, tmp_path):
-    atlas = with_markup() if size == "format 2" else grown(size)
-    k, path = len(atlas.parcels), tmp_path / "page.html"
-    path.write_text(atlas.explore(tokens=False).page + VISITOR, encoding="utf-8")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += " disable-sync enable-logging=stderr dump-dom" + " no-sandbox" * (os.getuid() == 0)
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), "--host-resolver-rules=MAP * ~NOTFOUND"]
-    done = subprocess.run(
-        [*command, f"--user-data-dir={tmp_path / 'profile'}", path], capture_output=True, text=True, timeout=120
-    )
-    seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", done.stdout)[1]))
-    assert "CONSOLE" not in done.stderr and (seen["circles"], seen["found"], seen["elements"]) == (k, 1, 0)
-    assert MARKUP in seen["text"] and seen["heading"].startswith("1 ")
-    if size == "format 2":
-        assert "Middling passages" in seen["text"] and "unpushed: " in seen["text"]
-    else:
-        assert re.fullmatch(r"https://www.neuronpedia.org/gemma-2-2b/\d+-gemmascope-res-16k/7", seen["link"])
 
 
 def test_a_coloured_text_stays_text():

@@ -18,9 +18,9 @@ from sklearn.preprocessing import normalize
 
 from ncm_lib import Atlas
 from ncm_lib.atlas.descriptions import UNNAMED, name_parcels
-from ncm_lib.atlas.parcels import planted_latents
 from ncm_lib.atlas.support.agreement import paired_correlations, without_global
 from ncm_lib.atlas.support.checks import token_coherence
+from ncm_lib.atlas.support.clustering import planted_latents
 from ncm_lib.atlas.support.controls import untrained_check, untrained_settings
 from ncm_lib.atlas.support.evidence import TokenActivity, driving_tokens, top_words
 from ncm_lib.atlas.support.keywords import Corpus
@@ -76,7 +76,7 @@ def test_a_shared_signal_is_no_agreement():
 def test_stored_passages_are_held_out_and_show_the_atlass_activations(smoke):
     atlas, items = Atlas.load(smoke.runs / "atlas"), smoke.store.load("corpus", smoke.settings).read("items.parquet")
     source, parcels = smoke.store.load("extraction", smoke.settings), atlas.membership()
-    path = sorted(source.folder.glob("tokens/*.parquet"))[-1]
+    path = next(p for p in source.folder.glob("tokens/*.parquet") if items.battery[pd.read_parquet(p)["item"]].any())
     tokens, latents = pd.read_parquet(path), source.read(f"tokens/{path.stem}.npz")
     item = items.loc[index := tokens["item"][items.battery[tokens["item"]].to_numpy()].iloc[0]]
     stored = (latents @ parcels).toarray()[tokens["item"] == index]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['structural_connectome', 'shuffled_within_layers', 'shuffled_connectomes', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #d3def8f2
+# %% ../../nbs/1_atlas/15_connectome.ipynb #21796e6b
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from scipy.stats import false_discovery_control, norm
 from sklearn.preprocessing import normalize
 
 from .granularity import stored_parcels
+from .support.dictionaries import directions, stored_dictionaries
 from .support.keywords import Parcellation
 from ..core.drawing.plots import Tables, dots, heatmap, panels
 from ..core.settings import Settings
@@ -43,14 +44,14 @@ def structural_connectome(
         writers += members.sum(1)
     return total / pairs.clip(1), pairs.astype(int)
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #dd799696
+# %% ../../nbs/1_atlas/15_connectome.ipynb #9caf21bd
 def shuffled_within_layers(labels: np.ndarray, layers: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     shuffled = labels.copy()
     for layer in np.unique(layers):
         shuffled[layers == layer] = rng.permutation(labels[layers == layer])
     return shuffled
 
-
+# %% ../../nbs/1_atlas/15_connectome.ipynb #5863a407
 def _summaries(s: np.ndarray, pairs: np.ndarray) -> dict[str, float]:
     "The mean self-connection, and the mean size of the other edges."
     diagonal = np.eye(len(s), dtype=bool)
@@ -94,12 +95,10 @@ def _null_rows(strengths: np.ndarray, pairs: np.ndarray, null: np.ndarray) -> It
         yield row("parcels", metric, Estimate(value, n=len(strengths)), p=permutation_p(value, draws))
         yield row("shuffled_parcels", metric, null_band(draws))
 
-# %% ../../nbs/1_atlas/15_connectome.ipynb #ae3427ba
+# %% ../../nbs/1_atlas/15_connectome.ipynb #567dffad
 @stage("connectome", inputs=["granularity"], reads=["permutations"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store S, with its null."
-    from ncm_lib.atlas.support.dictionaries import directions, stored_dictionaries
-
     parcels = stored_parcels(settings, store)
     decoders, encoders = directions(stored_dictionaries(settings, store), parcels.columns)
     strengths, pairs = structural_connectome(decoders, encoders, parcels.layers, parcels.labels, parcels.k)
@@ -119,7 +118,8 @@ def draw(tables: Tables) -> dict[str, Figure]:
     )
     figure, (left, right) = panels(edges, 2, (9, 5.2), note, width_ratios=[2.6, 1])
     grid = edges.assign(value=edges.value.where(edges.n > 0)).pivot(index="source", columns="target", values="value")
-    heatmap(left, grid, "S: mean cosine, decoder to encoder", signed=True)
+    limit = edges.value[edges.source != edges.target].abs().quantile(0.99)  # the diagonal would hide the rest
+    heatmap(left, grid, "S: mean cosine, decoder to encoder", signed=True, limit=limit)
     left.plot(marked.target + 0.5, marked.source + 0.5, ".", color="black", markersize=min(2, 60 / len(grid)))
     left.set(title="Structural connectome", xlabel="target parcel (reads)", ylabel="source parcel (writes)")
     names = {"self_connection": "parcel to itself", "edge_strength": "other edges, |S|", "shuffled_parcels": "shuffled"}

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['promoted_tokens', 'Explorer', 'Coloured']
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #f1f8be6e
+# %% ../../nbs/1_atlas/19_explorer.ipynb #e03b94c1
 import html
 import json
 import re
+import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,9 +54,22 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #5f4284ed
-def _strongest(values: pd.Series, count: int = 5) -> list[Any]:
-    return list(values[values > 0].nlargest(count).items())
+# %% ../../nbs/1_atlas/19_explorer.ipynb #66ef7c77
+def _connections(strengths: pd.Series) -> list[Any]:
+    "The five largest, of either sign, that do not round to zero."
+    return list(strengths[strengths.abs() >= 0.0005].sort_values(key=abs, ascending=False).head(5).items())
+
+
+def _related(names: Iterable[str]) -> list[list[str]]:
+    "For the search: the themes and example words that our vocabulary gives for each name."
+    entries = tomllib.loads(data_file("vocabulary.toml").read_text("utf-8"))
+    words = {
+        name: f"{theme} {examples}" if kind != "forms" else theme
+        for kind, themes in entries.items()
+        for theme, own in themes.items()
+        for name, examples in own.items()
+    }
+    return [[words.get(re.sub(r" \(.*\)", "", half), "") for half in name.split(" + ")] for name in names]
 
 
 def _tokens(atlas: Any, kind: str) -> list[list[str]]:
@@ -70,10 +85,11 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
     drivers = _tokens(atlas, "drives")
     sites = _neuronpedia(atlas.info["settings"])
     signatures = atlas.info.get("signatures")
+    related = _related(atlas.parcels["name"])
     records = []
     for p, about in atlas.parcels.iterrows():
         own = atlas.latents[atlas.latents.parcel == p]
-        capabilities = _strongest(atlas.capability_map[p])
+        capabilities = list(atlas.capability_map[p].loc[lambda scores: scores > 0].sort_values(ascending=False).items())
         linked = own[own.layer.isin(list(sites))].nlargest(8, "peak").itertuples()
         records.append(
             about.to_dict()
@@ -83,12 +99,13 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
                 "layers": list(own.groupby("layer").size().items()),
                 "sentences": atlas.examples.sentence[atlas.examples.parcel == p].head(10).str[:400].tolist(),
                 "drivers": drivers[p],
+                "related": related[p],
                 "passages": atlas.passages[atlas.passages.parcel == p].to_dict("records"),
                 "replies": atlas.replies[atlas.replies.parcel == p].to_dict("records"),
                 "tokens": tokens[p] if tokens else [],
                 "capabilities": capabilities,
-                "writes": _strongest(atlas.connectome.loc[p].drop(p)),
-                "reads": _strongest(atlas.connectome[p].drop(p)),
+                "writes": _connections(atlas.connectome.loc[p].drop(p)),
+                "reads": _connections(atlas.connectome[p].drop(p)),
                 "signatures": signatures[p] if signatures else None,
                 "links": [(f"layer {t.layer}, latent {t.latent}", f"{sites[t.layer]}/{t.latent}") for t in linked],
             }
@@ -110,6 +127,7 @@ class Explorer:
         checks = atlas.checks[["verdict", "question", "answer"]].to_dict("records")
         unpushed = atlas.replies[atlas.replies.parcel < 0].set_index("prompt").reply.to_dict()
         content = {"title": title, "parcels": _records(atlas, promoted), "checks": checks, "unpushed": unpushed}
+        content["capabilities"] = atlas.capabilities.description.fillna("").to_dict()
         data = json.dumps(content).replace("<", "\\u003c")
         return cls(data_file("explorer.html").read_text("utf-8").replace("__DATA__", data))
 
@@ -120,7 +138,9 @@ class Explorer:
     def _repr_html_(self) -> str:
         allowed = "allow-scripts allow-popups allow-popups-to-escape-sandbox"
         style = "width:100%;height:720px;border:0"
-        return f'<iframe sandbox="{allowed}" style="{style}" srcdoc="{html.escape(self.page)}"></iframe>'
+        hint = "If no map shows below, run this cell: Jupyter and git hosts hide the pages in a stored notebook."
+        frame = f'<iframe title="Atlas explorer" sandbox="{allowed}" style="{style}" srcdoc="{html.escape(self.page)}">'
+        return f"<p><small>{hint}</small></p>{frame}</iframe>"
 
 # %% ../../nbs/1_atlas/19_explorer.ipynb #1d59de97
 @dataclass

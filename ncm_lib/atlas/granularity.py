@@ -6,7 +6,7 @@
 __all__ = ['gap', 'rate_by_embedding', 'parse_rating', 'rate_by_annotator', 'joint_score', 'score_terms', 'choose_k', 'run',
            'stored_parcels', 'draw']
 
-# %% ../../nbs/1_atlas/14_granularity.ipynb #9718d446
+# %% ../../nbs/1_atlas/14_granularity.ipynb #ea35740a
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .parcels import cluster_latents
+from .support.clustering import cluster_latents
 from .support.keywords import Evidence, Parcellation, stored_corpus
 from ..core.drawing.plots import DASHED, Tables, clip, curve, panels
 from ..core.models.devices import accelerator

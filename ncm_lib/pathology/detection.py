@@ -5,112 +5,29 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #9b2aad1b
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+# %% ../../nbs/2_pathology/22_detection.ipynb #ba45e71c
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from sklearn import metrics
-from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVC
 
-from ..atlas.atlas import Atlas, stored_atlas
+from ..atlas.atlas import stored_atlas
 from ..core.drawing.plots import Tables, heatmap, panels
+from ..core.drawing.wording import plain_name
 from ..core.settings import Settings
-from ..core.settings.options import CommonOptions
 from ..core.settings.pathology import CaseOptions
-from ncm_lib.core.statistics.probes import (
-    Folds,
-    LinearProbe,
-    by_one_number,
-    by_words,
-    from_draws,
-    group_weights,
-    grouped_folds,
-    weighted_auroc,
-)
-from ..core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
+from ..core.statistics.probes import Folds, grouped_folds
+from ..core.statistics.stats import Estimate, result_table, row
 from ..core.store import Store, progress, stage
 from ..core.store.files import Artefact
-from .elicitation import Dataset, stored_datasets, testable
-from .support.parcel_probe import ParcelProbe
+from .elicitation import stored_datasets, testable
+from .support.contestants import AtlasMethods, Scores, plain_scores
+from .support.detector_scores import detection_rows, transfer_rows
 from .support.responses import Responses
-from .support.signatures import LeakyDetector, SignatureDetector, select_signature
-from .support.summaries import summarise
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #eb6310fc
-_Scores = dict[str, np.ndarray]
-
-
-def _plain_scores(train: Responses, test: Responses, extra: tuple[_Scores, _Scores]) -> _Scores:
-    "The methods that do not use the atlas. `extra` holds further features for the two sides."
-    measures = ("length", "perplexity", "entropy", "total_entropy")
-    seen, unseen = (
-        {"dense_probe": r.mean, "prompt_only": r.prompt} | {m: r.table[m].to_numpy(float) for m in measures} | more
-        for r, more in zip((train, test), extra, strict=True)
-    )
-    y, scores = train.y, {}
-    for name, x in seen.items():
-        if x.ndim == 1:
-            scores[name] = by_one_number(x, y, unseen[name])
-        else:
-            scores[name] = LinearProbe().fit(x, y, train.table.group).decision_function(unseen[name])
-    scaler = StandardScaler()
-    z = scaler.fit_transform(train.mean)
-    return scores | {
-        "mean_difference": scaler.transform(test.mean) @ (z[y == 1].mean(0) - z[y == 0].mean(0)),
-        "bag_of_words": by_words(train.table.reply, y, test.table.reply),
-        "logits_svm": SVC(class_weight="balanced").fit(train.opening, y).decision_function(test.opening),
-    }
-
-# %% ../../nbs/2_pathology/22_detection.ipynb #be4dd3c0
-@dataclass
-class _AtlasMethods:
-    "The methods that use the atlas. Each `fit_` returns a function from responses to scores by method."
-
-    atlas: Atlas
-    seed: int
-
-    @functools.cached_property
-    def members(self) -> dict[str, Any]:
-        core = self.atlas.membership()
-        random = self.atlas._random_membership(self.seed)
-        return {"core": core, "random": random, "affiliated": self.atlas.membership(affiliated=True)}
-
-    def fit_signature(
-        self, train: Responses, parcels: str = "core", y: Any = None, **options: Any
-    ) -> Callable[[Responses], np.ndarray]:
-        kind = LeakyDetector if "signature" in options else SignatureDetector
-        detector = kind(self.atlas.capability_weights, **options)
-        detector.fit(train.activations(self.members[parcels]), train.y if y is None else y, train.table.group)
-        self.threshold = detector.threshold_
-        return lambda test: detector.predict_proba(test.activations(self.members[parcels]))[:, 1]
-
-    def signature_of(self, responses: Responses, y: np.ndarray) -> Any:
-        return select_signature(
-            summarise(responses.activations(self.members["core"]), self.atlas.capability_weights.to_numpy()), y, 10, 25
-        )
-
-    def probe_scores(self, train: Responses, test: Responses) -> _Scores:
-        probe = ParcelProbe.fit(train, self.atlas.saes)
-        core = self.members["core"]
-        parts, core_parts = (
-            probe.parts(test.mean, test.mean_latents, self.members[kind]) for kind in ("affiliated", "core")
-        )
-        means = LinearProbe().fit((train.mean_latents @ core).toarray(), train.y, train.table.group)
-        return {
-            "parcel_probe": parts.sum(1),
-            "parcels_only": parts[:, :-3].sum(1),
-            "core_parcels_only": core_parts[:, :-3].sum(1),
-            "parcel_means": means.decision_function((test.mean_latents @ core).toarray()),
-        }
-
-# %% ../../nbs/2_pathology/22_detection.ipynb #2bd9abf8
-def _out_of_fold(responses: Responses, folds: Folds, methods: _AtlasMethods, extra: _Scores) -> pd.DataFrame:
+# %% ../../nbs/2_pathology/22_detection.ipynb #de7c5bc4
+def _out_of_fold(responses: Responses, folds: Folds, methods: AtlasMethods, extra: Scores) -> pd.DataFrame:
     "Each response's fold, shuffled label, decision and scores."
     shuffled = np.random.default_rng(methods.seed).permutation(responses.y)
     leaks = [methods.signature_of(responses, y) for y in (responses.y, shuffled)]
@@ -129,96 +46,26 @@ def _out_of_fold(responses: Responses, folds: Folds, methods: _AtlasMethods, ext
         scores |= {name: methods.fit_signature(train, **options)(test) for name, options in variants.items()}
         sides = ({name: x[inside] for name, x in extra.items()}, {name: x[outside] for name, x in extra.items()})
         frames.append(
-            pd.DataFrame(
-                facts | scores | methods.probe_scores(train, test) | _plain_scores(train, test, sides), outside
-            )
+            pd.DataFrame(facts | scores | methods.probe_scores(train, test) | plain_scores(train, test, sides), outside)
         )
     return pd.concat(frames).sort_index()
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #61002064
-def _rows(responses: Responses, scores: pd.DataFrame, settings: CommonOptions) -> Iterator[dict[str, Any]]:
-    responses = responses[scores.index]
-    y = responses.y
-    n = len(responses)
-    weights = group_weights(responses.table.group, settings.seed, settings.bootstrap_draws)
-    fold, shuffled, flagged = (scores.pop(name).to_numpy() for name in ("fold", "shuffled", "flagged"))
-    alike = 5 * fold + np.searchsorted(
-        np.quantile(responses.table.length, [0.2, 0.4, 0.6, 0.8]), responses.table.length
-    )
-    draws = {
-        m: weighted_auroc(shuffled if "shuffled" in m else y, each.to_numpy(), fold, weights)
-        for m, each in scores.items()
-    }
-    for method, auroc in draws.items():
-        yield row(method, "auroc", from_draws(auroc, n))
-        if "shuffled" not in method:
-            yield row(
-                method,
-                "auroc_length_matched",
-                from_draws(weighted_auroc(y, scores[method].to_numpy(), alike, weights), n),
-            )
-            for other in sorted({"dense_probe", "signature"} - {method}):
-                difference = from_draws((auroc - draws[other]).round(12), n)
-                yield row(method, f"auroc_minus_{other}", difference, verdict=verdict(difference))
-    usable = [fold == f for f in np.unique(fold) if np.ptp(y[fold == f])]
-    yield row(
-        "signature",
-        "auprc",
-        mean_interval([metrics.average_precision_score(y[f], scores.signature[f]) for f in usable]),
-    )
-    decisions = [
-        [
-            (y[f] == flagged[f]).mean(),
-            *metrics.precision_recall_fscore_support(y[f], flagged[f], average="binary", zero_division=0)[:3],
-        ]
-        for f in usable
-    ]
-    for i, metric in enumerate(["accuracy", "precision", "recall", "f1"]):
-        yield row("signature", metric, mean_interval([each[i] for each in decisions]))
-
-
+# %% ../../nbs/2_pathology/22_detection.ipynb #addf3509
 def _evaluate(
-    responses: Responses, methods: _AtlasMethods, extra: _Scores, settings: CaseOptions
+    responses: Responses, methods: AtlasMethods, extra: Scores, settings: CaseOptions
 ) -> list[dict[str, Any]]:
+    "One dataset's rows of the result table."
     if not testable(responses, settings):
         missing = Estimate(np.nan, n=len(responses))
         return [row(m, "auroc", missing, verdict="not testable") for m in ("signature", "parcel_probe", "dense_probe")]
-    return list(
-        _rows(
-            responses,
-            _out_of_fold(
-                responses,
-                grouped_folds(responses.y, responses.table.group, settings.folds, settings.seed),
-                methods,
-                extra,
-            ),
-            settings,
-        )
-    )
+    folds = grouped_folds(responses.y, responses.table.group, settings.folds, settings.seed)
+    return list(detection_rows(responses, _out_of_fold(responses, folds, methods, extra), settings))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #b06ecf2e
-def _transfer_rows(datasets: list[Dataset], methods: _AtlasMethods, settings: CaseOptions) -> Iterator[dict[str, Any]]:
-    for source in progress(datasets, "transfer"):
-        train = source.labelled
-        signature = methods.fit_signature(train)
-        probe = ParcelProbe.fit(train, methods.atlas.saes)
-        for target in (each for each in datasets if each is not source):
-            test = target.labelled[~target.labelled.table.group.isin(train.table.group)]
-            about = target.about | {"source": source.about["dataset"], "source_pathology": source.about["pathology"]}
-            scores = {"signature": signature(test), "parcel_probe": probe.logit(test.mean)} if test else {}
-            for method, score in scores.items():
-                if testable(test, settings):
-                    weights = group_weights(test.table.group, settings.seed, settings.bootstrap_draws)
-                    draws = weighted_auroc(test.y, score, np.zeros(len(test)), weights)
-                    yield row(method, "auroc", from_draws(draws, len(test)), **about)
-                else:
-                    yield row(method, "auroc", Estimate(np.nan, n=len(test)), verdict="not testable", **about)
-
-# %% ../../nbs/2_pathology/22_detection.ipynb #f6adab6e
+# %% ../../nbs/2_pathology/22_detection.ipynb #1098f1c4
 @stage("detection", inputs=["atlas", "baselines"], reads=["bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Compare all detectors on every dataset."
-    methods = _AtlasMethods(stored_atlas(settings, store), settings.seed)
+    methods = AtlasMethods(stored_atlas(settings, store), settings.seed)
     datasets = stored_datasets(settings, store)
     costly = store.load("baselines", settings)
     rows = []
@@ -232,15 +79,16 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     apart = [data for data in datasets if not data.pooled and testable(data.responses, settings)]
     columns = "pathology condition labels verdict"
     out.write("tables/detection.parquet", result_table(rows, settings, columns=columns))
-    transfer = _transfer_rows(apart, methods, settings)
+    transfer = transfer_rows(apart, methods, settings)
     out.write("tables/transfer.parquet", result_table(transfer, settings, columns=f"{columns} source source_pathology"))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #0832c850
+# %% ../../nbs/2_pathology/22_detection.ipynb #dcaa521c
 def _auroc_map(ax: Any, table: pd.DataFrame, index: str, title: str) -> None:
     grid = table.pivot(index=index, columns="dataset", values="value").loc[
         table[index].unique(), table.dataset.unique()
     ]
     grid = grid.reindex(grid.columns) if index == "source" else grid
+    grid = grid.rename(index=plain_name)
     text = grid.map(lambda v: f"{v:.2f}".lstrip("0") if np.isfinite(v) else "")
     heatmap(
         ax,
@@ -270,5 +118,5 @@ def draw(tables: Tables) -> dict[str, Figure]:
         if transfer.value.notna().any():
             figures["transfer"], axes = panels(origin, 2, (11, 4.6), note)
             for ax, (method, rows) in zip(axes, transfer.groupby("method"), strict=True):
-                _auroc_map(ax, rows, "source", f"Transfer: {method}")
+                _auroc_map(ax, rows, "source", f"Transfer: {plain_name(method)}")
     return figures

@@ -5,9 +5,7 @@
 # %% auto #0
 __all__ = ['three_way', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #2965dc0b
-from collections.abc import Iterator
-from dataclasses import dataclass
+# %% ../../nbs/2_pathology/23_steering.ipynb #1eec6ff3
 from typing import Any
 
 import numpy as np
@@ -18,18 +16,16 @@ from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.plots import DASHED, Tables, curve, panels
 from ..core.models import model_for
 from ..core.settings import Settings
-from ..core.settings.options import CommonOptions
 from ..core.settings.pathology import SteeringOptions
-from ..core.statistics.probes import LinearProbe
-from ..core.statistics.stats import Estimate, mean_interval, result_table, row, verdict
+from ..core.statistics.stats import Estimate, result_table, row
 from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from .elicitation import Dataset, stored_datasets, testable
-from .support.cases import Pathology
 from .support.directions import Directions
 from .support.registry import pathologies
-from .support.responses import Responses, read_responses
-from .support.trials import Trials, gain
+from .support.responses import read_responses
+from .support.trials import Trials
+from .support.tuning import SteeringStudy, steering_rows
 
 # %% ../../nbs/2_pathology/23_steering.ipynb #298a5e1c
 def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
@@ -39,131 +35,7 @@ def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
     side = np.array(["test", "tune", "select"])[np.searchsorted(ends, sizes.cumsum() - sizes, side="right")]
     return groups.map(dict(zip(sizes.index, side, strict=True))).to_numpy(str)
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #f5b49f96
-_GATES = {"": None, "_adaptive_prompt": "prompt", "_adaptive_draft": "mean"}
-_Outcomes = dict[tuple[str, float], np.ndarray]  # by method and strength
-
-# %% ../../nbs/2_pathology/23_steering.ipynb #001f9deb
-@dataclass
-class _Study:
-    "Steering for one pathology."
-
-    pathology: Pathology
-    directions: Directions
-    trials: Trials
-
-    def __post_init__(self) -> None:
-        responses = self.directions.responses
-        self.vectors = self.directions.vectors()
-        self.gates = {
-            view: LinearProbe().fit(getattr(responses, view), responses.y, responses.table.group)
-            for view in ("prompt", "mean")
-        }
-
-    def outcomes(self, responses: Responses, controls_at: float | None = None) -> _Outcomes:
-        "Whether each reply is normative; for ordinary text, its surprise. With `controls_at`, the controls too."
-        settings = self.trials.settings
-        cases = responses.cases
-        text = cases[0].rule == "text"
-        tokens = self.pathology.reply_limit(settings)
-        shifts = {
-            (m, eta): np.broadcast_to(eta * v, (len(responses), *v.shape))
-            for m, v in self.vectors.items()
-            for eta in settings.strengths
-        }
-        if controls_at and self.directions.alpha:
-            rng = np.random.default_rng(settings.seed)
-            shifts["random_parcels", controls_at] = controls_at * np.array(
-                [self.directions.random_parcels(rng) for _ in cases]
-            )
-
-        def run(vectors: np.ndarray, preface: str = "") -> np.ndarray:
-            return (
-                self.trials.surprise(cases, vectors, preface)
-                if text
-                else self.trials.normative(cases, vectors, tokens, preface)
-            )
-
-        stacked = np.stack(list(shifts.values()), axis=1)
-        before = (responses.table.perplexity if text else responses.table.label == 0).to_numpy()
-        found = {("none", 0.0): before} | dict(zip(shifts, run(stacked).T, strict=True))
-        if controls_at and self.pathology.advice:
-            found["prompting", 0.0] = run(0 * stacked[:, :1], self.pathology.advice)[:, 0]
-        for suffix, view in _GATES.items():
-            if view:
-                fires = self.gates[view].predict(getattr(responses, view))
-                found |= {
-                    (m + suffix, eta): np.where(fires, found[m, eta], before) for m, eta in shifts if m in self.vectors
-                }
-        return found
-
-# %% ../../nbs/2_pathology/23_steering.ipynb #16a05d68
-def _rise(surprise: _Outcomes, key: tuple[str, float]) -> Estimate:
-    "The relative rise in perplexity."
-    return mean_interval(surprise[key] - surprise["none", 0.0]).mapped(np.expm1)
-
-
-def _tuned(normative: _Outcomes, surprise: _Outcomes, settings: SteeringOptions) -> dict[str, float]:
-    chosen = {}
-    for method in dict.fromkeys(method for method, strength in normative if strength):
-        allowed = [
-            eta
-            for eta in sorted(settings.strengths)
-            if _rise(surprise, (method, eta)).value <= settings.max_perplexity_rise
-        ]
-        chosen[method] = max(allowed or [min(settings.strengths)], key=lambda eta: normative[method, eta].sum())
-    return chosen
-
-# %% ../../nbs/2_pathology/23_steering.ipynb #ffc8c224
-def _gain_rows(
-    metric: str, responses: Responses, outcomes: _Outcomes, split: str, settings: CommonOptions
-) -> Iterator[dict[str, Any]]:
-    for (method, strength), after in list(outcomes.items())[1:]:
-        net, counts = gain(outcomes["none", 0.0], after, responses.table.group, settings.seed, settings.bootstrap_draws)
-        yield row(
-            method,
-            metric,
-            net,
-            strength=strength,
-            split=split,
-            verdict=verdict(net) if metric == "net_gain" else "",
-            **counts,
-        )
-
-
-def _study_rows(
-    study: _Study, sides: dict[str, Responses], text: Responses, side: Responses | None
-) -> list[dict[str, Any]]:
-    settings = study.trials.settings
-    rows = list[dict[str, Any]]()
-    tuned = dict[str, float]()
-    for offset, split in enumerate(["tune", "test"]):
-        controls_at = tuned.get("parcels", min(settings.strengths)) if tuned else None
-        normative, surprise = (
-            study.outcomes(r, controls_at) for r in (sides[split], text[np.arange(offset, len(text), 2)])
-        )
-        tuned = tuned or _tuned(normative, surprise, settings)
-        rows += _gain_rows("net_gain", sides[split], normative, split, settings)
-        rows += [
-            row(key[0], "perplexity_rise", _rise(surprise, key), strength=key[1], split=split)
-            for key in list(surprise)[1:]
-        ]
-    if eta := tuned.get("parcels"):
-        excess, _ = gain(
-            normative["random_parcels", eta],
-            normative["parcels", eta],
-            sides["test"].table.group,
-            settings.seed,
-            settings.bootstrap_draws,
-        )
-        rows.append(row("parcels", "gain_over_random", excess, strength=eta, split="test", verdict=verdict(excess)))
-    if side and study.pathology.side_effect:
-        rows += _gain_rows(
-            study.pathology.side_effect.metric, side, study.outcomes(side, controls_at), "test", settings
-        )
-    return [each | {"tuned": each["strength"] == tuned.get(each["method"], each["strength"])} for each in rows]
-
-
+# %% ../../nbs/2_pathology/23_steering.ipynb #ef86a13a
 def _steer(
     data: Dataset, atlas: Atlas, trials: Trials, source: Artefact
 ) -> tuple[list[dict[str, Any]], dict[int, float]]:
@@ -176,17 +48,17 @@ def _steer(
     missing = row("parcels", "net_gain", Estimate(np.nan, n=len(sides["test"])), split="test", tuned=True)
     if not (all(sides.values()) and testable(sides["select"], settings) and source.has("side/text")):
         return [missing | {"verdict": "not testable", "reason": "too few of a class"}], {}
-    study = _Study(
+    study = SteeringStudy(
         pathologies()[pathology],
         Directions(atlas, sides["select"].labelled, settings.steered_parcels, settings.fdr),
         trials,
     )
     side = read_responses(source, f"side/{pathology}") if source.has(f"side/{pathology}") else None
-    rows = _study_rows(study, sides, read_responses(source, "side/text"), side)
+    rows = steering_rows(study, sides, read_responses(source, "side/text"), side)
     unfound = [missing | {"verdict": "not testable", "reason": "no significant parcel"}] * (not study.directions.alpha)
     return unfound + rows, study.directions.alpha
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #0ed36c14
+# %% ../../nbs/2_pathology/23_steering.ipynb #2793a316
 @stage("steering", inputs=["atlas", "elicitation"], reads=[SteeringOptions, "fdr", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Select, tune and test steering on each main dataset."
@@ -221,7 +93,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
         for ax, metric in [(top, "net_gain"), (bottom, "perplexity_rise")]:
             for i, method in enumerate(methods):
                 each = rows[(rows.method == method) & (rows.metric == metric)]
-                curve(ax, each, "strength", i, method).axhline(0, **DASHED)
+                curve(ax, each, "strength", i, method, by_method=True).axhline(0, **DASHED)
                 ax.plot(
                     "strength",
                     "value",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLUMNS', 'apply_rule', 'run', 'draw']
 
-# %% ../../nbs/5_results/52_claims.ipynb #ebacfe4a
+# %% ../../nbs/5_results/52_claims.ipynb #0c39c4e6
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,8 +19,9 @@ from ..core.statistics.stats import Estimate, short_name, verdict
 from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from .support.rules import RULES, Rule
+from .support.summary import draw_summary, summary_table
 
-# %% ../../nbs/5_results/52_claims.ipynb #82e7d23b
+# %% ../../nbs/5_results/52_claims.ipynb #5fc99315
 def _decided(rule: Rule, found: pd.Series, table: pd.DataFrame) -> tuple[str, str]:
     def above(low: float, high: float) -> str:
         return verdict(Estimate(found.value, found.low - high, found.high - low))
@@ -41,6 +42,15 @@ def _decided(rule: Rule, found: pd.Series, table: pd.DataFrame) -> tuple[str, st
     return above(line, line), ""
 
 
+def _control_value(rule: Rule, table: pd.DataFrame) -> float:
+    "The control's own score. A claim with no such row is tested against a fixed line, or is a difference already."
+    if rule.test in ("number", "count"):
+        return np.nan
+    if rule.against:
+        return next(iter(table.query(rule.against).value), np.nan)
+    return 0.0 if isinstance(rule.test, str) else float(rule.test)
+
+
 def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     "One row of the ledger."
     entry = {"claim": rule.claim, "source_value": rule.source_value, "verdict": "not testable"}
@@ -57,9 +67,10 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     if "simulated" in found.dataset.lower() and not rule.table.startswith("synthetic"):
         decided, reason = "not testable", "the data are simulated"
     about = found[["low", "high", "model", "dataset", "metric", "n"]].to_dict()
+    about["control_value"] = _control_value(rule, table[table.dataset == found.dataset])
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #ae119819
+# %% ../../nbs/5_results/52_claims.ipynb #1fab770c
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -85,12 +96,14 @@ def _companion(name: str, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
             yield t | {
                 "claim": text,
                 "our_value": t["value"],
+                "control_value": 0.0 if np.isfinite(t["value"]) else np.nan,  # each value is a lead over its control
                 "control": _CONTROLS.get(t["method"], named),
                 "reason": reason,
             }
 
 
 COLUMNS = "claim source_value our_value low high control verdict model notebook part dataset metric n reason".split()
+COLUMNS += ["control_value", "table"]
 
 
 @stage(
@@ -111,24 +124,29 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for part, rule in ((part, rule) for part, rules in RULES.items() for rule in rules):
         name, table = rule.table.split("/")
         entry = apply_rule(rule, store.load(name, settings).read(f"tables/{table}.parquet"))
-        rows.append(entry | {"part": part, "notebook": name})
+        rows.append(entry | {"part": part, "notebook": name, "table": table})
     for name in ("metacognition", "introspection", "code_probes"):
         found = _companion(name, store.load(name, settings).tables[name])
-        rows += [each | {"part": name.replace("_", " "), "notebook": name} for each in found]
+        rows += [each | {"part": name.replace("_", " "), "notebook": name, "table": name} for each in found]
     ledger = pd.DataFrame(rows).reindex(columns=COLUMNS)
     ledger["model"] = ledger.model.fillna(short_name(settings.model))  # the stage's table was empty
     ledger["notebook"] = [f"nbs/{store.stages[name].notebook}.ipynb" for name in ledger.notebook]
     if settings.model == "tiny":
         ledger = ledger.assign(verdict="not testable", reason=f"the model is {short_name(settings.model)}")
     out.write("tables/claims.parquet", ledger)
+    stages = ("figures", "pathology_figures", "human_figures")
+    figures = {name: table for each in stages for name, table in store.load(each, settings).tables.items()}
+    out.write("tables/summary.parquet", summary_table(figures))
 
-# %% ../../nbs/5_results/52_claims.ipynb #64aedcda
+# %% ../../nbs/5_results/52_claims.ipynb #20e6cef7
 def draw(tables: Tables) -> dict[str, Figure]:
     table, order = tables["claims"], ["supported", "inconclusive", "contradicted", "not testable"]
-    counts = pd.crosstab(table.part, table.verdict).reindex(table.part.unique()[::-1], columns=order, fill_value=0)
+    parts = table.part.map(lambda part: f"{'The paper' if part in RULES else 'Companion study'}: {part}")
+    counts = pd.crosstab(parts, table.verdict).reindex(parts.unique()[::-1], columns=order, fill_value=0)
     note = "Claims differ in weight and are not independent, so these counts are a guide to the table and not a score."
     figure, (ax,) = panels(table.assign(dataset="all results"), 1, (7, 2.8), note)
     counts.plot.barh(ax=ax, stacked=True, width=0.75, color=[COLOURS[0], COLOURS[4], COLOURS[5], "0.8"])
     ax.set(title="Verdicts", xlabel="claims", ylabel="")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    return {"claims": figure}
+    summary = {"summary": draw_summary(tables["summary"])} if "summary" in tables else {}
+    return summary | {"claims": figure}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_planted', 'run', 'draw']
 
-# %% ../../nbs/5_results/54_scaling.ipynb #f910261b
+# %% ../../nbs/5_results/54_scaling.ipynb #eb7ed7f3
 import subprocess
 import sys
 import tempfile
@@ -23,7 +23,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import adjusted_rand_score
 
 from ..atlas.connectome import structural_connectome
-from ..atlas.parcels import cluster_latents, consensus_parcels
+from ..atlas.support.clustering import cluster_latents, consensus_parcels
 from ..atlas.support.latent_space import Activations, decompose, select_latents
 from ..core.drawing.panels import Panel, page
 from ..core.drawing.plots import Tables

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lens_model', 'lens_loop', 'run', 'draw']
 
-# %% ../../nbs/5_results/53_speed.ipynb #b669f817
+# %% ../../nbs/5_results/53_speed.ipynb #f0ecd31c
 import copy
 import functools
 import json
@@ -29,7 +29,7 @@ from sklearn.metrics import adjusted_rand_score
 
 from ..atlas.atlas import Atlas
 from ..atlas.extraction import extract, write_shards
-from ..atlas.parcels import cluster_latents, planted_latents
+from ..atlas.support.clustering import cluster_latents, planted_latents
 from ..atlas.support.dictionaries import Dictionary
 from ..atlas.support.sae_training import standardised
 from ..core.drawing.plots import Tables, dots, panels

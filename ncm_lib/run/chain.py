@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['named_stages', 'select', 'check_run', 'overrule', 'dry_run', 'in_paragraphs', 'trust', 'run_notebooks']
 
-# %% ../../nbs/6_run/61_chain.ipynb #955c3538
+# %% ../../nbs/6_run/61_chain.ipynb #44d9c459
 import importlib
-import io
 import json
 import logging
 import os
@@ -24,6 +23,7 @@ from ..core.settings.errors import NcmError, check_name
 from ..core.settings.options import named_counts
 from ..core.store import accept, atomic, force
 from ..core.store.code import code_record
+from ..core.store.display import Display, KernelLines
 from ..core.store.files import Artefact, digest, locked
 from ..core.store.recipes import why_unfinished
 from ..core.store.timetable import Timetable
@@ -81,19 +81,30 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #6b85d9d8
+# %% ../../nbs/6_run/61_chain.ipynb #ca0f8d47
 def _notebook(name: str) -> Path:
     return project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb"
 
 
-class _Lines(io.TextIOBase):
-    "Standard error in whole lines, so that the progress bars of two stages do not overwrite each other."
+def _without_examples(path: Path) -> Any:
+    "A lesson in which only the stage's own cells will run."
+    import nbformat
 
-    def write(self, text: str) -> int:
-        return sys.stderr.write("".join(f"{line}\n" for line in dict.fromkeys(text.splitlines()) if line.strip()))
+    notebook = nbformat.read(path, 4)
+    needed = re.compile(r"\A#\s?\||\A(import|from) \w|open_job\(|job\.publish\(")
+    for cell in notebook.cells:
+        if cell.cell_type == "code" and not cell.metadata.get("tags") and not needed.search(cell.source):
+            cell.metadata["tags"] = ["skip-execution"]
+    return notebook
 
-# %% ../../nbs/6_run/61_chain.ipynb #81b4b6fb
-def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> None:
+
+def _to_execute(name: str, job: Job, overrides: dict[str, Any]) -> Any:
+    is_taught = job.settings.profile in ("quick", "smoke") and not overrides
+    has_examples = "## Exercises" in _notebook(name).read_text("utf-8")
+    return _without_examples(_notebook(name)) if has_examples and not is_taught else _notebook(name)
+
+# %% ../../nbs/6_run/61_chain.ipynb #f2ba6fa6
+def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel, display: Display) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
@@ -106,10 +117,10 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel) -> 
             options = {
                 "km": kernel.emptied(),
                 "progress_bar": False,
-                "stderr_file": _Lines() if kernel.threads else sys.stderr,
+                "stderr_file": KernelLines(display, name),
             }
             papermill.execute_notebook(
-                _notebook(name), draft, parameters, request_save_on_cell_execute=False, **options
+                _to_execute(name, job, overrides), draft, parameters, request_save_on_cell_execute=False, **options
             )
         except papermill.PapermillExecutionError as error:
             cause = error.evalue if error.ename == "NcmError" else f"{error.ename}: {error.evalue}"
@@ -174,7 +185,7 @@ def dry_run(names: Sequence[str], job: Job, forced: bool = False) -> str:
             )
     return "\n".join([*lines, f"{len(running)} of {len(stages)} stages would be computed."])
 
-# %% ../../nbs/6_run/61_chain.ipynb #21fffcf3
+# %% ../../nbs/6_run/61_chain.ipynb #1f6d3427
 def in_paragraphs(checks: Iterable[str]) -> str:
     wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="      ") for line in checks)
     return "\n".join(["How far to trust it:", *wrapped])
@@ -199,7 +210,7 @@ def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> 
         with timetable.running(name):
             (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
             stamp = _stamp(name, job)
-            _execute(name, job, overrides, kernel)
+            _execute(name, job, overrides, kernel, timetable.display)
             if not job.store.finished(name, job.settings):
                 raise NcmError(
                     f"nbs/{STAGES[name].notebook}.ipynb computed its result with other code than it exports. "

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['MAIN_FIGURES', 'notebook_words', 'write_report']
 
-# %% ../../nbs/6_run/67_report.ipynb #1a48ce35
+# %% ../../nbs/6_run/67_report.ipynb #dfa692ed
 import base64
 import csv
+import functools
 import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from ..core.project import project_folder
@@ -22,6 +24,7 @@ from ..core.settings.errors import NcmError
 from ..core.store import atomic
 from .job import Job, executed_copy
 from .stages import STAGES
+from .support.findings_page import Claim, findings
 
 # %% ../../nbs/6_run/67_report.ipynb #a47c4ed6
 def _plain(markdown: str) -> str:
@@ -42,15 +45,15 @@ def notebook_words(name: str) -> tuple[str, str, str]:
         "" if caption.startswith(("#", "**Ex")) else _plain(caption),
     )
 
-# %% ../../nbs/6_run/67_report.ipynb #f25465d2
+# %% ../../nbs/6_run/67_report.ipynb #ad23b5b2
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<style>body{font:15px/1.5 system-ui,sans-serif;max-width:1150px;margin:auto;padding:1em;color:#222}img{max-width:100%}
-section{border-top:1px solid #ccc;margin-top:2em}figure{margin:1em 0}nav{columns:280px}nav a{display:block}
+<style>body{font:15px/1.5 system-ui,sans-serif;max-width:960px;margin:auto;padding:1em;color:#222}img{max-width:100%}
+figure{margin:1em 0}summary{cursor:pointer;padding:.2em 0}body{overflow-wrap:anywhere}
 table{border-collapse:collapse;font-size:12px}td,th{padding:2px 8px;border-bottom:1px solid #eee;text-align:left}
 td,th{white-space:nowrap}th{position:sticky;top:0;background:#fff}
-#claims td:first-child{white-space:normal;min-width:30em}
-details div{overflow:auto;max-height:36em}figcaption{color:#555}</style>"""
+.claims{list-style:none;padding-left:1em}.claims li{margin:.6em 0}.supported{color:#005a8c}.contradicted{color:#a33f00}
+.inconclusive,.not{color:#555}section{padding-left:1em}.rows{overflow:auto;max-height:36em}figcaption{color:#555}</style>"""
 
 
 def _link(path: Path, job: Job, text: str) -> str:
@@ -65,34 +68,68 @@ def _cell(text: str) -> str:
 def _table(path: Path, job: Job) -> str:
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
-        head, *body = list(itertools.islice(rows, 501 if path.stem == "claims" else 101))
+        head, *body = list(itertools.islice(rows, 101))
         more = sum(1 for _ in rows)
     lines = [
         "".join(f"<{tag}>{_cell(cell)}" for cell in each) for tag, each in [("th", head), *(("td", r) for r in body)]
     ]
     about = f"{_link(path, job, path.name)}: {len(body) + more} rows" + f", the first {len(body)} shown" * bool(more)
-    opened = " open" * (path.stem == "claims")
-    return f"<details{opened}><summary>{about}</summary><div><table><tr>{'<tr>'.join(lines)}</table></div></details>"
+    return (
+        f'<details><summary>{about}</summary><div class="rows"><table><tr>{"<tr>".join(lines)}</table></div></details>'
+    )
+
+# %% ../../nbs/6_run/67_report.ipynb #c7b490fe
+@functools.cache
+def _exporter() -> Any:
+    from nbconvert import HTMLExporter
+
+    return HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True)
+
+
+def _notebook_link(name: str, job: Job) -> str:
+    executed = executed_copy(project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb", job.runs)
+    if not executed.exists():
+        return ""
+    page = job.runs / "pages" / f"{executed.stem}.html"
+    if not page.exists() or page.stat().st_mtime < executed.stat().st_mtime:
+        import nbformat
+
+        notebook = nbformat.read(executed, 4)
+        for cell in (cell for cell in notebook.cells if cell.cell_type == "markdown"):
+            cell.source = re.sub(r"\[([^\]]+)\]\([^):]+\)", r"\1", cell.source)  # those files are not beside it
+        with atomic(page) as temporary:
+            temporary.write_text(_exporter().from_notebook_node(notebook, {"metadata": {"name": name}})[0], "utf-8")
+    return _link(page, job, "notebook")
+
+# %% ../../nbs/6_run/67_report.ipynb #ad13bce4
+def _picture(path: Path) -> str:
+    return f'<img alt="{escape(path.stem)}" src="data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}">'
+
+
+def _is_main(path: Path) -> bool:
+    return bool(re.fullmatch(r"(map|summary|figure_\d)\.png", path.name))
 
 
 def _section(name: str, files: Sequence[Path], job: Job) -> str:
     title, question, caption = notebook_words(name)
-    notebook = executed_copy(project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb", job.runs)
-    links = [
-        _link(each, job, each.name)
-        for each in (notebook, *files)
-        if each.suffix in (".ipynb", ".pdf", ".html") and each.exists()
-    ]
-    pictures = "".join(
-        f'<img alt="{escape(each.stem)}" src="data:image/png;base64,{base64.b64encode(each.read_bytes()).decode()}">'
-        for each in files
-        if each.suffix == ".png"
-    )
+    links = [_notebook_link(name, job), *(_link(f, job, f.name) for f in files if f.suffix in (".pdf", ".html"))]
+    pictures = "".join(_picture(each) for each in files if each.suffix == ".png" and not _is_main(each))
     figure = f"<figure>{pictures}<figcaption>{caption}</figcaption></figure>" * bool(pictures)
     tables = "".join(_table(each, job) for each in files if each.suffix == ".csv")
-    return f'<section id="{name}"><h2>{title}</h2><p>{question}<p>{" · ".join(links)}</p>{figure}{tables}</section>'
+    body = f"<p>{' · '.join(filter(None, links))}</p>{figure}{tables}"
+    return f'<details><summary><b>{title}.</b> {question}</summary><section id="{name}">{body}</section></details>'
 
-# %% ../../nbs/6_run/67_report.ipynb #c2cf1a9d
+
+def _claim_links(claim: Claim, files: Mapping[str, Sequence[Path]], job: Job) -> str:
+    "A claim's figure, table and notebook. A stage with no figure of its own is drawn in a main one."
+    name = next(name for name, each in STAGES.items() if f"nbs/{each.notebook}.ipynb" == claim["notebook"])
+    elsewhere = {"failures": "pathology_figures", "humans": "human_figures"}.get(claim["part"], "conservation")
+    pictures = [each for stage in (name, elsewhere) for each in files.get(stage, []) if each.suffix == ".png"]
+    tables = [each for each in files.get(name, []) if each.name == f"{claim['table']}.csv"]
+    links = [*(_link(each, job, "figure") for each in pictures[:1]), *(_link(each, job, "table") for each in tables)]
+    return " · ".join(filter(None, [*links, _notebook_link(name, job)]))
+
+# %% ../../nbs/6_run/67_report.ipynb #881ffbe8
 MAIN_FIGURES = ("figures", "pathology_figures", "human_figures")
 
 
@@ -105,19 +142,25 @@ def _current(name: str, fingerprint: str, job: Job) -> bool:
 
 def write_report(job: Job) -> Path:
     published = job.provenance()
-    names = [
-        name for name in dict.fromkeys(["networks", "claims", *MAIN_FIGURES, "explorer", *STAGES]) if name in published
-    ]
-    names = [name for name in names if _current(name, published[name]["fingerprint"], job)]
     files = {
-        name: [job.root / each for each in published[name]["files"] if (job.root / each).exists()] for name in names
+        name: [job.root / each for each in published[name]["files"] if (job.root / each).exists()]
+        for name in STAGES
+        if name in published and _current(name, published[name]["fingerprint"], job)
     }
+    main = {path.stem: _picture(path) for own in files.values() for path in own if _is_main(path)}
     title = escape(f"NeuroCogMap on {Path(job.settings.model).name} ({job.settings.profile})")
-    warning = "A result on a small model neither confirms nor refutes the paper's numbers on Gemma and Llama."
-    contents = "".join(f'<a href="#{name}">{notebook_words(name)[0]}</a>' for name in names)
-    body = "".join(_section(name, files[name], job) for name in names)
+    parts = [
+        f"{_HEAD}<title>{title}</title><h1>{title}</h1>",
+        "<p>A result on a small model neither confirms nor refutes the paper's numbers on Gemma and Llama.</p>",
+    ]
+    if "claims" in files:
+        links = functools.partial(_claim_links, files=files, job=job)
+        parts.append(findings(job.figures / "tables", main.pop("summary", ""), links))
+    if "map" in main:
+        explorer = f"<p>{_link(job.runs / 'explorer.html', job, 'Explore it.')}</p>" * ("explorer" in files)
+        parts.append(f"<h2>The map</h2>{explorer}{main.pop('map')}")
+    parts += [f"<h2>{name.replace('_', ' ').capitalize()}</h2>{main[name]}" for name in sorted(main)]
+    parts += ["<h2>Every stage</h2>", *(_section(name, own, job) for name, own in files.items())]
     with atomic(job.runs / "report.html") as temporary:
-        temporary.write_text(
-            f"{_HEAD}<title>{title}</title><h1>{title}</h1><p>{warning}<nav>{contents}</nav>{body}", "utf-8"
-        )
+        temporary.write_text("".join(parts), "utf-8")
     return job.runs / "report.html"

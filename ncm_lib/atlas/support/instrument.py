@@ -115,7 +115,7 @@ class Contents:
         if "network" not in self.parcels:
             raise NcmError("This atlas was made in format 1, which has no networks and no map. Build it again.")
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #9c8a29f4
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #18a2f101
 class Instrument(Contents):
     "An atlas with its model."
 
@@ -164,7 +164,7 @@ class Instrument(Contents):
 
     def _read(self, items: "Sequence[Encoded]") -> "Iterator[tuple[int, np.ndarray]]":
         "Each item's number and its answer tokens x parcels, in batches of like length."
-        from ncm_lib.atlas.extraction import token_latents
+        from ncm_lib.atlas.support.sparse_codes import token_latents
         from ncm_lib.core.models.loaded import borrowed
         from ncm_lib.core.models.recording import Recorder
 

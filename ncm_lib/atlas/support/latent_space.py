@@ -6,7 +6,7 @@
 __all__ = ['Activations', 'stored_activations', 'selectivity', 'Selection', 'select_latents', 'activation_share', 'Spectrum',
            'decompose', 'leading_components']
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #7aa31447
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #9a3f4bac
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ import scipy.sparse as sp
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd, safe_sparse_dot
 
-from ...core.models.devices import accelerator
 from ...core.settings import Settings
 from ...core.settings.atlas import ParcelOptions
 from ...core.settings.errors import NcmError
@@ -86,7 +85,7 @@ def selectivity(x: Any) -> np.ndarray:
     mean, square = _moments(abs(x))
     return 1 - np.divide(mean**2, square, out=np.ones_like(mean), where=square > 0)
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #7a9e8d84
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #352a42d8
 class Selection(NamedTuple):
     "The filtered matrix, and where in X it came from."
 
@@ -103,6 +102,9 @@ class Selection(NamedTuple):
         "The SVD, on the run's device."
         if settings.filters == "all":
             return leading_components(self.x, settings.svd_max_rank, settings.seed)
+        # Imported only now, so that reading an atlas needs no torch.
+        from ncm_lib.core.models.devices import accelerator
+
         return decompose(
             self.x,
             variance or settings.svd_variance,

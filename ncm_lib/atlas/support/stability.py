@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'coherence', 'parcels_of', 'item_halves', 'sae_seed_agreement', 'stability_rows', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #b1e3663e
+# %% ../../../nbs/1_atlas/support/stability.ipynb #b0b74849
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -19,8 +19,9 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from ..granularity import stored_parcels
-from ..parcels import cluster_latents, dealt_in_turn, find_parcels
+from ..parcels import find_parcels
 from .agreement import median_agreement, paired_correlations
+from .clustering import cluster_latents, dealt_in_turn
 from .evidence import TokenActivity, token_share
 from .keywords import Parcellation
 from .latent_space import Activations, activation_share, select_latents, stored_activations

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ncm_lib.atlas.workbench.editing import Edits, SideBySide
     from ncm_lib.core.text.spans import Encoded
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #8f98bc4d
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #3a5ebdc8
 class _Reading(Instrument):
     def __getitem__(self, key: "int | str | Parcel") -> Parcel:
         "A parcel by its number or name. It shows as a card."
@@ -76,11 +76,17 @@ class _Reading(Instrument):
         "A page to search and click through; `.save(path)` writes it. For format 1, promoted `tokens` need the model."
         return Explorer.of(self, tokens)
 
+    def playground(self) -> Any:
+        "Jupyter controls: type a text and see its parcels, or move a slider and generate."
+        from ncm_lib.atlas.workbench.playground import playground
+
+        return playground(self)
+
     def show(self, question: str, answer: str) -> Coloured:
         "The answer, with each token coloured by its strongest parcel."
         return Coloured.of(self, question, answer)
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #7f74ad5b
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #34c7ee80
 class _Measuring(Instrument):
     def _items(self, texts: Any) -> "list[Encoded]":
         return [self._encoded(*pair[:2], f"Text {number}") for number, pair in enumerate(as_pairs(texts), 1)]
@@ -110,7 +116,7 @@ class _Measuring(Instrument):
         "Batch x position x parcels, from the cache of a `TransformerBridge` whose weights are not processed."
         import torch
 
-        from ncm_lib.atlas.extraction import sparse_latents
+        from ncm_lib.atlas.support.sparse_codes import sparse_latents
 
         names = [_hook_name(each.layer) for each in self.saes]
         if not hasattr(cache, "keys") or any(name not in cache.keys() for name in names):  # noqa: SIM118

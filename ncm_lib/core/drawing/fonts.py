@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from matplotlib import font_manager
 
-# %% ../../../nbs/0_core/drawing/fonts.ipynb #13f1e620
+# %% ../../../nbs/0_core/drawing/fonts.ipynb #35ecb262
 _WIDER = r"Noto Sans (CJK|SC)|Source Han Sans|PingFang|Hiragino Sans|Microsoft YaHei|WenQuanYi|Arial Unicode"
 
 
@@ -28,7 +28,9 @@ def font_families() -> list[str]:
 
 @functools.cache
 def _characters(families: tuple[str, ...]) -> set[int]:
-    fonts = (font_manager.get_font(font_manager.findfont(font_manager.FontProperties([name]))) for name in families)
+    fonts = (
+        font_manager.get_font(font_manager.findfont(font_manager.FontProperties(family=[name]))) for name in families
+    )
     return {code for font in fonts for code in font.get_charmap()}
 
 

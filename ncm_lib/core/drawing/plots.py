@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['panels', 'dots', 'curve', 'heatmap', 'clip']
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #7a940f22
+# %% ../../../nbs/0_core/drawing/plots.ipynb #af5816ec
 import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,6 +20,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
 from .fonts import drawable_table, font_families
+from .wording import method_colour, plain_name
 from ..store import atomic
 from ..store.files import Artefact
 
@@ -37,7 +38,7 @@ DASHED: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 0.8}  
 Tables = Mapping[str, pd.DataFrame]
 Draw = Callable[[Tables], dict[str, Figure]]
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #69fa541a
+# %% ../../../nbs/0_core/drawing/plots.ipynb #7d0a1356
 def panels(
     table: pd.DataFrame, columns: int, size: tuple[float, float], note: str = "", rows: int = 1, **options: Any
 ) -> tuple[Figure, Any]:
@@ -49,23 +50,35 @@ def panels(
     return figure, axes[0] if rows == 1 else axes
 
 
+def _worded(name: Any, column: str | None) -> Any:
+    "Our own identifiers become words. Names from users and models stay as they are."
+    return plain_name(name) if column in ("method", "metric") else name
+
+
 def dots(ax: Axes, rows: pd.DataFrame, label: str, series: str | None = None, width: int = 44) -> Axes:
     "Values with their intervals: a line for each `label`, a colour for each `series`."
     place = {name: i for i, name in enumerate(rows[label].unique())}
     groups = list(rows.groupby(series, sort=False)) if series else [(None, rows)]
+    named = [method_colour(name, "") for name, _ in groups] if series == "method" else []
+    palette = named if named and all(named) and len(set(named)) == len(named) else COLOURS
     for i, (name, group) in enumerate(groups):
         y = group[label].map(place).astype(float) + (i - (len(groups) - 1) / 2) * 0.7 / len(groups)
-        ax.hlines(y, group.low, group.high, color=COLOURS[i], linewidth=1)
-        ax.plot(group.value, y, MARKERS[i], color=COLOURS[i], label=name)
-    ax.set_yticks(range(len(place)), [clip(name, width) for name in place])
+        by_method = label == "method" and not series
+        colours = [method_colour(each) for each in group.method] if by_method else [palette[i]] * len(group)
+        ax.hlines(y, group.low, group.high, colors=colours, linewidth=1)
+        ax.scatter(group.value, y, s=18, c=colours, marker=MARKERS[i], label=name and _worded(name, series), zorder=3)
+    ax.set_yticks(range(len(place)), [clip(_worded(name, label), width) for name in place])
     ax.set_ylim(len(place) - 0.5, -0.5)
     return ax
 
 
-def curve(ax: Axes, rows: pd.DataFrame, x: str, style: int = 0, label: str | None = None) -> Axes:
+def curve(
+    ax: Axes, rows: pd.DataFrame, x: str, style: int = 0, label: str | None = None, by_method: bool = False
+) -> Axes:
     "Values along `x`, with their intervals as a band."
-    ax.fill_between(rows[x], rows.low, rows.high, color=COLOURS[style], alpha=0.2, linewidth=0)
-    ax.plot(rows[x], rows.value, marker=MARKERS[style], color=COLOURS[style], label=label)
+    colour = method_colour(label, COLOURS[style]) if by_method else COLOURS[style]
+    ax.fill_between(rows[x], rows.low, rows.high, color=colour, alpha=0.2, linewidth=0)
+    ax.plot(rows[x], rows.value, marker=MARKERS[style], color=colour, label=plain_name(label) if by_method else label)
     ax.set_xlabel(x)
     return ax
 
@@ -91,7 +104,7 @@ def clip(text: Any, width: int = 38) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #14a635dc
+# %% ../../../nbs/0_core/drawing/plots.ipynb #82bd7254
 def inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
@@ -113,7 +126,7 @@ def save_figures(tables: Tables, draw: Draw, folder: Path) -> list[Path]:
             for suffix, metadata in [("png", {"Software": None}), ("pdf", {"CreationDate": None})]:
                 files.append(folder / f"{name}.{suffix}")
                 with atomic(files[-1]) as temporary:
-                    figure.savefig(temporary, dpi=130, metadata=metadata)
+                    figure.savefig(temporary, dpi=150, metadata=metadata)
     return files
 
 

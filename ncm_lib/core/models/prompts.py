@@ -13,7 +13,7 @@ from . import LanguageModel
 from .trees import Query, Shift
 from ..text.spans import chat_prompt
 
-# %% ../../../nbs/0_core/models/prompts.ipynb #cd2e451c
+# %% ../../../nbs/0_core/models/prompts.ipynb #dd85cec8
 class Prompter:
     "Builds queries for one model, behind some examples of (question, reply)."
 
@@ -35,7 +35,7 @@ class Prompter:
 
     def tokens(self, text: str) -> tuple[list[int], list[int]]:
         "Token ids with one start token, and the character at which each ends."
-        at = text.rfind(self.tail + "Answer:") if text.startswith(self.head) else -1
+        at = text.rfind(self.tail + "Answer:", len(self.head)) if text.startswith(self.head) else -1
         pieces = [self.head, text[len(self.head) : at], self.tail, text[at + len(self.tail) :]] if at >= 0 else [text]
         ids, ends = self.model.encode._tokens(*pieces)
         bos = [] if ids[:1] == self.model.encode.bos else self.model.encode.bos

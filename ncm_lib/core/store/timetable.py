@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['flops', 'stage_seconds', 'Timetable', 'build_stages']
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #a405d7f7
+# %% ../../../nbs/0_core/store/timetable.ipynb #9678b23d
 import contextlib
+import functools
 import time
 import timeit
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,8 @@ from ..settings import Settings
 from ..settings.options import ModelOptions
 from . import Store
 from .costs import array_seconds, operations, uses_gpu
-from .reporting import duration
+from .display import Display
+from .reporting import LISTENER, duration, notebook_shell
 
 # %% ../../../nbs/0_core/store/timetable.ipynb #b3a83ce4
 def flops(options: ModelOptions) -> float:
@@ -38,31 +40,32 @@ def stage_seconds(stages: Sequence[str], settings: Settings, speed: float) -> di
     factor = 60 * settings.minutes / atlas if atlas else 1
     return {name: factor * each for name, each in seconds.items()}
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #a3623943
+# %% ../../../nbs/0_core/store/timetable.ipynb #3f33e563
 class Timetable:
     "Reports on the stages in `todo`, and says that the others are up to date."
 
     def __init__(self, names: Sequence[str], todo: Sequence[str], settings: Settings, store: Store) -> None:
-        self.labels = {name: f"[{number}/{len(names)}] {name}" for number, name in enumerate(names, 1)}
+        self.display = Display(len(names))
         unfinished = [name for name in todo if not store.finished(name, settings)]
         estimates = stage_seconds(names, settings, flops(settings)) if unfinished else {}
         self.costs = {name: estimates[name] if name in unfinished else 3 for name in todo}
         self.start, self.planned = time.monotonic(), 0.0
         for name in (name for name in names if name not in todo):
-            self.say(name, "up to date")
-
-    def say(self, name: str, text: str) -> None:
-        print(f"{self.labels[name]}: {text}\n", end="", flush=True)  # one write, which no other lane can split
+            self.display.finish(name, "up to date")
 
     @contextlib.contextmanager
     def running(self, name: str) -> Iterator[None]:
         began = time.monotonic()
         pace = (began - self.start + 60) / (self.planned + 60)
         remaining = pace * (sum(self.costs.values()) - self.planned)
-        self.say(name, f"running (about {duration(remaining)} remaining in all)")
-        yield
+        with self.display.running(name, f"about {duration(remaining)} remaining in all"):
+            listening = LISTENER.set(None if notebook_shell() else functools.partial(self.display.advance, name))
+            try:
+                yield
+            finally:
+                LISTENER.reset(listening)
         self.planned += self.costs[name]
-        self.say(name, f"done in {duration(time.monotonic() - began)}")
+        self.display.finish(name, f"done in {duration(time.monotonic() - began)}")
 
 # %% ../../../nbs/0_core/store/timetable.ipynb #df926374
 def build_stages(names: Sequence[str], settings: Settings, store: Store) -> None:

@@ -64,7 +64,7 @@ class Encoded:
         end = self.counted[:tokens][-1] + 1
         return replace(self, ids=self.ids[:end], special=self.special[:end], sentence=self.sentence[: end - self.start])
 
-# %% ../../../nbs/0_core/text/spans.ipynb #1ff26241
+# %% ../../../nbs/0_core/text/spans.ipynb #47a71b8f
 def token_pieces(tokenizer: Any, ids: Sequence[int], start: int) -> list[str]:
     "What each token from `start` on adds to the text. A token that ends inside a character adds nothing."
     stream = DecodeStream(skip_special_tokens=False)
@@ -75,8 +75,10 @@ def token_pieces(tokenizer: Any, ids: Sequence[int], start: int) -> list[str]:
 def chat_prompt(tokenizer: Any, messages: Sequence[Mapping[str, str]]) -> str:
     "A chat in the model's template, up to where its answer starts."
     day = datetime.datetime(2024, 7, 26)
+    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""  # how a template asks for the date
+    template = re.sub(today, lambda call: repr(day.strftime(call[2])), tokenizer.get_chat_template())
     text = tokenizer.apply_chat_template(
-        list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=False, strftime_now=day.strftime
+        list(messages), chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
     return text.rstrip() + "\n\n</think>\n\n" if text.rstrip().endswith("<think>") else text
 

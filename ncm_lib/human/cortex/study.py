@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['encoding_rows', 'run', 'cortex_panels', 'draw']
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #80360552
-from collections.abc import Iterator, Sequence
+# %% ../../../nbs/3_human/30_cortex.ipynb #cac5d9e8
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,7 @@ from ...core.models import model_for
 from ...core.models.devices import accelerator
 from ...core.settings import Settings
 from ...core.settings.human import EncoderOptions, RecordingOptions
-from ...core.statistics.probes import from_draws, group_weights
-from ...core.statistics.stats import Estimate, mean_interval, proportion, result_table, row, verdict
+from ...core.statistics.stats import Estimate, proportion, result_table, row
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.sources import model_revision
@@ -36,7 +35,8 @@ from ncm_lib.human.cortex.encoding import (
     feature_spaces,
     standardised,
 )
-from .recordings import Recording, Story, alice, noise_ceiling, read_recording
+from .recordings import Recording, Story, alice, read_recording
+from .scores import areas, listener_rows, region_score_rows
 from ..support.files import listing_identity
 from ..support.reading import BertReader, TextReader, story_text
 
@@ -76,7 +76,7 @@ def _predictions(
         )
     return found
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #fb0cd7a6
+# %% ../../../nbs/3_human/30_cortex.ipynb #4b2cfcb4
 def _simulated(
     atlas: Atlas, read: TextReader, bert: BertReader, settings: Settings, store: Store
 ) -> tuple[Recording, _Spaces]:
@@ -96,55 +96,7 @@ def _simulated(
     regions = regions.assign(description=atlas.parcels.keywords[planted].to_numpy(), planted=planted)
     return Recording("simulated listeners", [Story(words, 0.6 * signal + story.responses, tr=2)], regions), features
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #2046240b
-def _areas(regions: pd.DataFrame) -> Iterator[tuple[dict[str, str], np.ndarray]]:
-    "Sets of regions to average over, each with its columns."
-    yield {"scope": "all", "area": "all"}, np.arange(len(regions))
-    for scope in ("network", "region"):
-        for name in filter(None, regions[scope].unique()):
-            yield {"scope": scope, "area": name}, np.flatnonzero(regions[scope] == name)
-
-
-def _score_rows(
-    found: dict[str, Predictions], responses: np.ndarray, regions: pd.DataFrame, settings: RecordingOptions
-) -> Iterator[dict[str, Any]]:
-    agreement = {method: each.agreement(responses.mean(0)) for method, each in found.items()}
-    for where, columns in _areas(regions):
-        for method, products in agreement.items():
-            yield row(
-                method,
-                "r",
-                block_mean(products[:, columns].mean(1), settings.block_scans, settings.seed, settings.bootstrap_draws),
-                **where,
-            )
-            if method != "parcels" and where["scope"] != "region":
-                lead = block_mean(
-                    (agreement["parcels"] - products)[:, columns].mean(1),
-                    settings.block_scans,
-                    settings.seed,
-                    settings.bootstrap_draws,
-                )
-                yield row(method, "lead_of_parcels", lead, verdict=verdict(lead), **where)
-    for method, each in found.items():
-        yield row(
-            method, "r_listener", mean_interval([each.agreement(y).mean() for y in responses]), scope="all", area="all"
-        )
-
-
-def _reference_rows(
-    responses: np.ndarray, regions: pd.DataFrame, settings: RecordingOptions
-) -> Iterator[dict[str, Any]]:
-    "What listeners share with each other."
-    scans = responses.shape[1]
-    ceilings = noise_ceiling(
-        responses, group_weights(np.arange(scans) // settings.block_scans, settings.seed, settings.bootstrap_draws)
-    )
-    alike = np.array([(y * standardised(responses.sum(0) - y)).mean(0) for y in responses])
-    for where, columns in _areas(regions):
-        yield row("noise_ceiling", "r", from_draws(ceilings[:, columns].mean(1), scans), **where)
-        yield row("other_listeners", "r_listener", mean_interval(alike[:, columns].mean(1)), **where)
-
-# %% ../../../nbs/3_human/30_cortex.ipynb #0fbda496
+# %% ../../../nbs/3_human/30_cortex.ipynb #e0d8f730
 def _sources(settings: RecordingOptions) -> Any:
     "The hashes of a user's recording, and the BERT baseline's revision."
     files = listing_identity(settings.recording, ["words", "responses"], settings.regions)
@@ -163,12 +115,12 @@ def encoding_rows(
     single = found["best_parcel"]
     accuracy = np.array([single.agreement(y, each).mean(0) for each in single.each]).T  # regions x parcels
     found["best_parcel_on_test"] = single._replace(chosen=single.each[accuracy.argmax(1), :, np.arange(len(regions))].T)
-    rows = list(_score_rows(found, responses, regions, settings))
+    rows = list(region_score_rows(found, responses, regions, settings))
     if len(responses) > 1:
-        rows += _reference_rows(responses, regions, settings)
+        rows += listener_rows(responses, regions, settings)
     if rate is not None:
         products = standardised(rate[:, None]) * y
-        for where, columns in _areas(regions):
+        for where, columns in areas(regions):
             fit = block_mean(
                 products[:, columns].mean(1), settings.block_scans, settings.seed, settings.bootstrap_draws
             )
@@ -216,7 +168,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         out.write(f"tables/{name}.parquet", result_table(rows, settings, dataset=recording.name))
     out.write("regions.parquet", recording.regions)
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #398af574
+# %% ../../../nbs/3_human/30_cortex.ipynb #9a5e1582
 _SHOWN = "method in ['parcels', 'best_parcel', 'residual_stream', 'word_rate', 'noise_ceiling']"
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['windows', 'Text', 'story_text', 'Reading', 'TextReader', 'BertReader']
 
-# %% ../../../nbs/3_human/support/reading.ipynb #2cfb4120
+# %% ../../../nbs/3_human/support/reading.ipynb #efa0755e
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -18,8 +18,8 @@ import scipy.sparse as sp
 import torch
 import transformers
 
-from ...atlas.extraction import sparse_latents
 from ...atlas.support.dictionaries import Dictionary
+from ...atlas.support.sparse_codes import sparse_latents
 from ...core.models import LanguageModel, load_model
 from ...core.models.devices import pick_device
 from ...core.models.hooks import Prefix, hooked

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['reply_features', 'Responses', 'write_responses', 'read_responses']
 
-# %% ../../../nbs/2_pathology/support/responses.ipynb #e949c987
+# %% ../../../nbs/2_pathology/support/responses.ipynb #d98f0cf9
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,8 @@ import pandas as pd
 import scipy.sparse as sp
 import torch
 
-from ...atlas.extraction import sparse_latents
 from ...atlas.support.dictionaries import Dictionary
+from ...atlas.support.sparse_codes import sparse_latents
 from ...core.models import LanguageModel
 from ...core.models.generation import Reply
 from ...core.store.files import Artefact

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...pathology.support.registry import pathologies
 
-# %% ../../../nbs/5_results/support/rules.ipynb #3443f412
+# %% ../../../nbs/5_results/support/rules.ipynb #2f5cb20c
 class Rule(NamedTuple):
     "The first row of `table` that matches `query` decides. A table is named as stage/table."
 
@@ -20,7 +20,7 @@ class Rule(NamedTuple):
     test: float | str
     control: str  # in words; or, with no query, why the claim cannot be tested
     source_value: float | None = None
-    against: str = ""  # for `lead`, the control's rows; for `number`, the paper's model
+    against: str = ""  # the row with the control's own score; for `number`, the paper's model
 
 
 _SEEDS, _HALVES = (f"metric == 'ari' and comparison == '{name}' and method ==" for name in ("seeds", "halves"))
@@ -40,11 +40,12 @@ ATLAS = [
          "metric == 'mean_auroc' and method == 'description'", "lead", "other parcels' descriptions",
          against="method == 'other_descriptions'"),
     Rule("The connectome has structure", "connectome/connectome_null", "metric == 'edge_strength'", "p",
-         "shuffled parcels"),
+         "shuffled parcels", against="metric == 'edge_strength' and method == 'shuffled_parcels'"),
     Rule("Parcels serve specific capabilities", "specificity/capability_specificity",
-         "metric == 'excess_damage' and method == 'norm_matched'", 0, "random parcels of equal norm"),
+         "metric == 'excess_damage' and method == 'norm_matched'", 0, "random parcels of equal norm",
+         against="metric == 'damage' and method == 'norm_matched'"),
     Rule("Capabilities form a hierarchy of levels", "capability_map/hierarchy", "metric == 'level_contrast'", "p",
-         "shuffled levels"),
+         "shuffled levels", against="method == 'shuffled_levels'"),
     Rule("Parcels are conserved across models", "matching/matching", "study == 'models' and metric == 'r_difference'",
          "own", "random parcels, matched alike"),
     Rule("The score H finds conserved parcels", "matching/matching", "method == 'by H' and metric == 'matched_r'",
@@ -54,7 +55,7 @@ ATLAS = [
 ]
 # fmt: on
 
-# %% ../../../nbs/5_results/support/rules.ipynb #7a81d37b
+# %% ../../../nbs/5_results/support/rules.ipynb #5b676659
 def _pathology(name: str, kind: str) -> list[Rule]:
     own, detection = f"pathology == '{name}' and metric ==", "detection/detection"
     # fmt: off
@@ -65,13 +66,16 @@ def _pathology(name: str, kind: str) -> list[Rule]:
              f"{own} 'excess_disruption' and level == 'parcel'", "own", "permuted belief and control labels"),
         Rule(f"Signatures detect {name}", detection, f"{own} 'auroc' and method == 'signature'", 0.5, "chance"),
         Rule(f"Signatures detect {name} better than random parcels", detection,
-             f"{own} 'auroc_minus_signature' and method == 'random_parcels'", "deficit", "random parcels"),
+             f"{own} 'auroc_minus_signature' and method == 'random_parcels'", "deficit", "random parcels",
+             against=f"{own} 'auroc' and method == 'random_parcels'"),
         Rule(f"Signatures detect {name} better than a dense probe", detection,
-             f"{own} 'auroc_minus_signature' and method == 'dense_probe'", "deficit", "a linear probe on the stream"),
+             f"{own} 'auroc_minus_signature' and method == 'dense_probe'", "deficit", "a linear probe on the stream",
+             against=f"{own} 'auroc' and method == 'dense_probe'"),
         Rule(f"Steering parcels reduces {name}", "steering/steering", f"{own} 'net_gain' and method == 'parcels'", 0,
              "no steering"),
         Rule(f"Steering parcels reduces {name} more than random parcels", "steering/steering",
-             f"{own} 'gain_over_random' and method == 'parcels'", 0, "random parcels"),
+             f"{own} 'gain_over_random' and method == 'parcels'", 0, "random parcels",
+             against=f"{own} 'net_gain' and method == 'random_parcels'"),
     ]
 
 
@@ -112,20 +116,22 @@ FAILURES = [
 ]
 # fmt: on
 
-# %% ../../../nbs/5_results/support/rules.ipynb #53fb3375
+# %% ../../../nbs/5_results/support/rules.ipynb #b7010341
 _LEAD, _TEST = "metric == 'lead_of_parcels' and scope == 'all' and method ==", "role == 'test' and metric =="
+_R = "metric == 'r' and scope == 'all' and method =="
 # fmt: off
 HUMANS = [
     Rule("Parcels predict story-listening fMRI", "cortex/cortex", "method == 'parcels' and metric == 'r'", 0, "zero"),
     Rule("Parcels predict cortex better than hidden states", "cortex/cortex", f"{_LEAD} 'residual_stream'", 0,
-         "the residual stream"),
-    Rule("Parcels predict cortex better than BERT", "cortex/cortex", f"{_LEAD} 'bert'", 0, "BERT"),
+         "the residual stream", against=f"{_R} 'residual_stream'"),
+    Rule("Parcels predict cortex better than BERT", "cortex/cortex", f"{_LEAD} 'bert'", 0, "BERT",
+         against=f"{_R} 'bert'"),
     Rule("Parcels reach r = 0.407 on the LeBel stories", "cortex/cortex", "", "none",
          "no profile has the LeBel recordings", 0.407),
     Rule("A region's best parcels share its function", "profiles/cortex_profiles", "metric == 'semantic_match'", "own",
          "its worst parcels"),
     Rule("Parcels and regions have a like geometry", "profiles/cortex_profiles", "method == 'on accuracy'", "p",
-         "shuffled descriptions"),
+         "shuffled descriptions", against="method == 'on accuracy, shuffled'"),
     Rule("Parcels predict two-step fMRI responses", "betas/betas", "method == 'parcels' and metric == 'r'", 0, "zero"),
     Rule("Parcels tell how well the model predicts a person", "paradigms/paradigms",
          "method == 'parcels' and metric == 'r_nll'", "lead", "random parcels",
@@ -133,11 +139,13 @@ HUMANS = [
     Rule("The same holds in the paper's other paradigms", "paradigms/paradigms", "", "none",
          "no profile has their transcripts"),
     Rule("The parcel-guided model beats the baseline by AIC", "two_step/two_step",
-         "method == 'paper_guided' and metric == 'aic_gain'", 0, "the dual-systems model"),
+         "method == 'paper_guided' and metric == 'aic_gain'", 0, "the dual-systems model",
+         against="method == 'baseline' and metric == 'aic'"),
     Rule("The parcel-guided model beats the baseline on unseen trials", "two_step/two_step",
-         "method == 'paper_guided' and metric == 'heldout_nll_gain'", 0, "the dual-systems model"),
+         "method == 'paper_guided' and metric == 'heldout_nll_gain'", 0, "the dual-systems model",
+         against="method == 'baseline' and metric == 'heldout_nll'"),
     Rule("Parcel guidance finds better cognitive models", "discovery/discovery", f"{_TEST} 'gain_over_behaviour_only'",
-         0, "search on behaviour only"),
+         0, "search on behaviour only", against=f"{_TEST} 'heldout_nll' and method == 'search, behaviour_only'"),
 ]
 # fmt: on
 RULES = {"atlas": ATLAS, "failures": FAILURES, "humans": HUMANS}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CARRIER_PANEL', 'latents_at', 'carrier_rows']
 
-# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #77b74976
+# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #f95a1a8f
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,8 +19,8 @@ from sklearn.preprocessing import StandardScaler
 
 from ...atlas.atlas import Atlas
 from ...atlas.connectome import shuffled_within_layers
-from ...atlas.extraction import sparse_latents
 from ...atlas.support.dictionaries import Dictionary
+from ...atlas.support.sparse_codes import sparse_latents
 from ...core.drawing.panels import Panel
 from ...core.settings.self_knowledge import StudyOptions
 from ...core.statistics.probes import Folds, fold_numbers, from_draws, group_weights, grouped_folds, weighted_auroc
