@@ -69,7 +69,7 @@ def finding(table: pd.DataFrame, comparison: Comparison) -> str:
     relation = "ahead of" if estimate.low > 0 else "behind" if estimate.high < 0 else "not clearly apart from"
     return f"{comparison.topic}: {plain_name(comparison.ours)} {relation} {plain_name(control)}"
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #74cc97e7
+# %% ../../../nbs/0_core/drawing/findings.ipynb #18ae5ba7
 PAGE_WIDTH = 7.4
 
 
@@ -96,7 +96,7 @@ def findings_page(table: pd.DataFrame, comparisons: Sequence[Comparison], note: 
     shown = pd.concat(measured.values()) if measured else table
     figure, axes = framed(shown, [2.2] * max(1, -(-len(measured) // 2)), len(measured), note.strip())
     for number, (ax, (comparison, scores)) in enumerate(zip(axes, measured.items(), strict=True)):
-        dots(ax, scores[scores.is_control.cumsum() <= 4], "method")
+        dots(ax, scores[(scores.is_control.cumsum() <= 4) | (scores.method == "random_parcels")], "method")
         ax.set_xlabel(f"{comparison.measure} (n = {scores.n.iloc[0]:.0f})")
         ax.locator_params(axis="x", nbins=4)
         if comparison.chance is not None:

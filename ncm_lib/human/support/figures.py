@@ -16,7 +16,7 @@ from ...core.settings import Settings
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/3_human/support/figures.ipynb #b030ba5d
+# %% ../../../nbs/3_human/support/figures.ipynb #d79c02b7
 _CORTEX = "stage == 'cortex' and scope == 'all' and metric =="
 _FEATURES = ("residual_stream", "attention_output", "static_embedding", "bert", "word_rate", "random_latents")
 _SEARCHES = "stage == 'discovery' and role == 'test' and unit == 'search' and method.str.startswith('search')"
@@ -47,7 +47,12 @@ HUMAN_COMPARISONS = {
             "Brain responses to choices", "stage == 'betas' and metric == 'r'", "parcels", "held-out r", _FEATURES
         ),
         Comparison(
-            "Who is predicted well", "stage == 'paradigms' and metric == 'r_nll'", "parcels", "held-out r", chance=0
+            "Who is predicted well",
+            "stage == 'paradigms' and metric == 'r_nll'",
+            "parcels",
+            "held-out r",
+            also=("best_parcel",),
+            chance=0,
         ),
         Comparison(
             "Predicting choices",
