@@ -20,7 +20,7 @@ from ncm_lib.results.support.rules import RULES, Rule
 from ncm_lib.run.cli import main
 from ncm_lib.run.stages import STAGES
 
-SAVED, LAPTOP = ROOT / "tests" / "fixtures" / "format-1", ROOT / "figures" / "laptop" / "tables"
+SAVED = ROOT / "tests" / "fixtures" / "format-1"
 
 
 def test_format_1_still_opens():
@@ -89,10 +89,12 @@ def test_the_ledger_keeps_every_claim(smoke):
     assert all((ROOT / name).exists() for name in ledger.notebook)
 
 
-def test_no_table_of_the_laptop_atlas_is_outdated():
-    "The tables after the atlas come from the battery's atlas, as docs/results.md says."
-    published, laptop = json.loads((LAPTOP / "provenance.json").read_text()), load_settings("laptop", "dtype=float32")
-    for name in Store(STAGES).needed(["atlas", "stability", "speed", "scaling"]):
+@pytest.mark.parametrize("folder, stages", [("laptop_atlas", ["atlas"]), ("laptop", ["speed", "scaling"])])
+def test_no_table_of_the_laptop_atlas_or_the_benchmarks_is_outdated(folder, stages):
+    "The other tables in figures/laptop come from an atlas of the battery, as docs/results.md says."
+    published = json.loads((ROOT / "figures" / folder / "tables" / "provenance.json").read_text())
+    laptop = load_settings("laptop", "dtype=float32")
+    for name in Store(STAGES).needed(stages):
         made = published[name]
         assert made["version"] == STAGES[name].version, name
         assert made["settings"] == laptop.model_dump(mode="json", include=set(STAGES[name].keys)), name
