@@ -789,6 +789,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'ncm_lib/atlas/support/writer.py'),
                                               'ncm_lib.atlas.support.writer._RoomyLayer.update': ( '1_atlas/support/writer.html#_roomylayer.update',
                                                                                                    'ncm_lib/atlas/support/writer.py'),
+                                              'ncm_lib.atlas.support.writer._batch_size': ( '1_atlas/support/writer.html#_batch_size',
+                                                                                            'ncm_lib/atlas/support/writer.py'),
                                               'ncm_lib.atlas.support.writer._make_room': ( '1_atlas/support/writer.html#_make_room',
                                                                                            'ncm_lib/atlas/support/writer.py'),
                                               'ncm_lib.atlas.support.writer.grid_prompts': ( '1_atlas/support/writer.html#grid_prompts',

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from ncm_lib.atlas.saes import _training_shards
+from ncm_lib.atlas.support import writer
 from ncm_lib.atlas.support.builtin_battery import builtin_pairs
 from ncm_lib.atlas.support.corpus import choose_text
 from ncm_lib.atlas.support.public_corpus import PUBLIC_MIX, corpus_pairs
@@ -37,6 +38,23 @@ def test_an_answer_does_not_depend_on_its_batch(tiny):
     together = write(PROMPTS)
     assert together == [write([prompt])[0] for prompt in PROMPTS]
     assert tiny.tokenizer.decode(together[1]).startswith("It is")
+
+
+def test_the_writers_keys_and_values_stay_within_their_memory(tiny, monkeypatch):
+    prompts = list(itertools.islice(grid_prompts(True, 0), 12))
+    write = Writer(Recorder(tiny, []), max_tokens=8)
+    together = write(prompts)
+    make_room, sizes = writer._make_room, []
+
+    def measure(cache, spare):
+        make_room(cache, spare)
+        sizes.append(sum(room.nbytes for layer in cache.layers for room in layer.rooms))
+
+    monkeypatch.setattr(writer, "_make_room", measure)
+    write(prompts)
+    monkeypatch.setattr(writer, "_CACHE_BYTES", limit := sizes.pop() / 3)
+    assert write(prompts) == together
+    assert 3 <= len(sizes) <= 6 and max(sizes) <= limit
 
 
 def test_the_grid_is_wide_and_asks_no_test_question():

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Prompt', 'grid_prompts', 'sample_tokens', 'Writer']
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #a8927318
+# %% ../../../nbs/1_atlas/support/writer.ipynb #a8268dfd
 import functools
 import itertools
+import math
 import os
 import re
 import tomllib
@@ -22,6 +23,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from ...core.models import LanguageModel
 from ...core.models.devices import halving, packed_products
 from ...core.models.generation import Rows
 from ...core.models.hooks import Prefix, hooked
@@ -95,7 +97,23 @@ def _make_room(cache: Any, spare: int) -> None:
         if type(layer) is DynamicLayer:
             cache.layers[i] = _RoomyLayer(layer, spare)
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #8f8b0299
+# %% ../../../nbs/1_atlas/support/writer.ipynb #74a54666
+_CACHE_BYTES = 2e9
+
+
+def _batch_size(model: LanguageModel, rows: int, length: int) -> int:
+    "The size of equal batches whose keys and values fit in `_CACHE_BYTES`, if each row has `length` tokens."
+    if model.device.type != "cpu":
+        return rows
+    config = model.network.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    key_width = key_heads * (getattr(config, "head_dim", None) or model.width // heads)
+    row_bytes = 2 * len(model.blocks) * key_width * length * model.network.dtype.itemsize
+    batches = math.ceil(rows / max(1, _CACHE_BYTES // row_bytes))
+    return math.ceil(rows / batches)
+
+# %% ../../../nbs/1_atlas/support/writer.ipynb #c20bf032
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -109,8 +127,11 @@ class Writer:
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         "The tokens of each prompt's answer. There may be none."
-        with packed_products(self.record.model.network, self._rough_parts()):
-            return [answer for answers in halving(self._write, prompts) for answer in answers]
+        model = self.record.model
+        longest = max(len(model.encode.prompt(f"{prompt.question} {prompt.opening}")) for prompt in prompts)
+        size = _batch_size(model, len(prompts), longest + self.max_tokens)
+        with packed_products(model.network, self._rough_parts()):
+            return [answer for answers in halving(self._write, prompts, size) for answer in answers]
 
     def _rough_parts(self) -> list[torch.nn.Module]:
         "What comes after the recorded layers, if the model was trained in bfloat16."
