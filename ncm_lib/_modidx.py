@@ -2777,6 +2777,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'ncm_lib.run.outputs._execute_lessons': ( '6_run/outputs.html#_execute_lessons',
                                                                                'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs._small': ('6_run/outputs.html#_small', 'ncm_lib/run/outputs.py'),
+                                     'ncm_lib.run.outputs._store_atlas': ('6_run/outputs.html#_store_atlas', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.lessons': ('6_run/outputs.html#lessons', 'ncm_lib/run/outputs.py'),
                                      'ncm_lib.run.outputs.refresh': ('6_run/outputs.html#refresh', 'ncm_lib/run/outputs.py')},
             'ncm_lib.run.plan': { 'ncm_lib.run.plan.missing_access': ('6_run/plan.html#missing_access', 'ncm_lib/run/plan.py'),

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/6_run/64_outputs.ipynb #9c304e7a
+# %% ../../nbs/6_run/64_outputs.ipynb #e11d71b9
 import base64
 import contextlib
 import copy
 import io
+import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,10 @@ import nbformat
 from nbclient import NotebookClient
 from PIL import Image
 
+from .. import Atlas
 from ..core.project import project_folder
 from ..core.settings.errors import NcmError
-from .job import executed_copy, open_job
+from .job import Job, executed_copy, open_job
 from .kernels import Kernel
 from .stages import STAGES
 
@@ -41,7 +44,7 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = _small(data["image/png"])
 
-# %% ../../nbs/6_run/64_outputs.ipynb #4823abb3
+# %% ../../nbs/6_run/64_outputs.ipynb #941065a6
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
@@ -62,9 +65,20 @@ def _execute_lessons(folder: Path) -> None:
             nbformat.write(notebook, executed_copy(path, folder))
 
 
+def _store_atlas(job: Job, folder: Path) -> None:
+    "Save the map and the explorer beside the notebooks. The page quotes only what the model wrote itself."
+    shutil.copy(job.figures / "map.png", folder)
+    atlas = Atlas.load(job.runs / "atlas")
+    written = atlas.passages[atlas.passages.dataset.str.startswith("written")]
+    replace(atlas, passages=written, examples=atlas.examples[:0]).explore().save(folder / "explorer.html")
+
+
 def refresh() -> None:
     "Copy outputs from the `quick` run into every notebook. A stage that has not run keeps the outputs that it has."
-    _execute_lessons(runs := open_job("quick").runs)
+    job = open_job("quick")
+    runs = job.runs
+    _store_atlas(job, project_folder() / "nbs")
+    _execute_lessons(runs)
     for path in [*lessons(), *(project_folder() / "nbs" / f"{stage.notebook}.ipynb" for stage in STAGES.values())]:
         if executed_copy(path, runs).exists():
             notebook = nbformat.read(path, 4)
