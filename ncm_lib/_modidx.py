@@ -3274,6 +3274,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'ncm_lib/self_knowledge/metacognition/trials.py'),
                                                              'ncm_lib.self_knowledge.metacognition.trials._missed': ( '4_self_knowledge/metacognition/trials.html#_missed',
                                                                                                                       'ncm_lib/self_knowledge/metacognition/trials.py'),
+                                                             'ncm_lib.self_knowledge.metacognition.trials._only_table': ( '4_self_knowledge/metacognition/trials.html#_only_table',
+                                                                                                                          'ncm_lib/self_knowledge/metacognition/trials.py'),
                                                              'ncm_lib.self_knowledge.metacognition.trials._outcomes': ( '4_self_knowledge/metacognition/trials.html#_outcomes',
                                                                                                                         'ncm_lib/self_knowledge/metacognition/trials.py'),
                                                              'ncm_lib.self_knowledge.metacognition.trials._over_people': ( '4_self_knowledge/metacognition/trials.html#_over_people',

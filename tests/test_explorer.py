@@ -138,6 +138,6 @@ def test_it_works_inside_a_notebooks_frame(page, saved):
 
 
 def test_the_stored_explorer_shows_a_real_atlas(page):
-    page.goto((ROOT / "nbs" / "explorer.html").as_uri() + "#q=pizza")
+    page.goto((ROOT / "nbs" / "explorer.html").as_uri() + "#q=chicken")
     assert "SmolLM2-135M" in page.title() and page.text_content("h2").startswith("food")
     assert "Pushed: " in page.text_content("#detail") and page.locator("circle").count() >= 40

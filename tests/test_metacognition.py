@@ -213,3 +213,12 @@ def test_people_are_measured_apart_and_missed_trials_counted(tmp_path, capsys):
         table.rename(columns={"id": "Subj_idx"}), by="block", columns={"confidence": "rating"}, draws=20
     )
     assert split.query("metric == 'accuracy'").n.tolist() == [1500, 1500, 2] * 2
+
+
+def test_a_folder_stands_for_its_only_table(tmp_path):
+    (tmp_path / "readme.txt").write_text("Notes on the study.")
+    (tmp_path / "data.csv").write_text("correct,confidence\n" + "1,4\n1,3\n1,2\n0,1\n" * 10)
+    assert measure_trials(tmp_path, draws=20).set_index("metric").value["accuracy"] == 0.75
+    (tmp_path / "more.csv").write_text("correct,confidence\n1,4\n")
+    with pytest.raises(NcmError, match="holds 2 tables"):
+        measure_trials(tmp_path)

@@ -136,7 +136,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, rows in tables.items():
         out.write(f"tables/{name}.parquet", result_table(rows, settings, dataset=battery_name(settings)))
 
-# %% ../../nbs/1_atlas/17_capability_map.ipynb #c03ae5ca
+# %% ../../nbs/1_atlas/17_capability_map.ipynb #9d7c0d03
 def _grid(table: pd.DataFrame, index: str) -> pd.DataFrame:
     "`index` x parcels, with the parcels in order of the row in which they are strongest."
     labelled = table.assign(parcel=table.parcel.astype(int).astype(str) + " " + table.name)
@@ -160,6 +160,7 @@ def _draw_hierarchy(table: pd.DataFrame) -> Figure:
         title="Are levels alike within?", xlabel="cosine, same − other level", box_aspect=1
     )
     right.axvline(0, **DASHED)
+    right.locator_params(axis="x", nbins=3)
     return figure
 
 

@@ -20,7 +20,7 @@ from ...human.support.figures import HUMAN_COMPARISONS
 from ...pathology.support.figures import pathology_comparisons
 from ..figures import atlas_comparisons
 
-# %% ../../../nbs/5_results/support/summary.ipynb #b5db64ee
+# %% ../../../nbs/5_results/support/summary.ipynb #332081ad
 def summary_table(figures: Tables) -> pd.DataFrame:
     "A row for each comparison that could be measured, from the tables of the main figures."
     rows = []
@@ -55,6 +55,6 @@ def draw_summary(table: pd.DataFrame) -> Figure:
         simulated = " (simulated)" * ("simulated" in each.dataset.lower())
         ax.set_yticks([0], [f"{each.use}{simulated}\nagainst {plain_name(each.control)}"])
         ax.tick_params(length=0)
-        numbers = f"{each.value:+.2g} [{each.low:.2g}, {each.high:.2g}]\n{each.measure}"
+        numbers = f"{each.value:+z.2g} [{each.low:z.2g}, {each.high:z.2g}]\n{each.measure}"
         ax.text(1.02, 0.5, numbers, transform=ax.transAxes, va="center")
     return figure

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_TRIALS', 'measure_trials']
 
-# %% ../../../nbs/4_self_knowledge/metacognition/trials.ipynb #6b2b2e81
+# %% ../../../nbs/4_self_knowledge/metacognition/trials.ipynb #5ca71ef5
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,14 +17,22 @@ from ...core.statistics.probes import group_weights
 from ...core.statistics.stats import Estimate, mean_interval
 from ...core.statistics.verdicts import Row
 from ...core.text.datasets import TRUTH, read_rows
-from ...core.text.formats import column_key
+from ...core.text.formats import READERS, column_key, file_type
 from .measures import measure_draws, measure_rows
 
-# %% ../../../nbs/4_self_knowledge/metacognition/trials.ipynb #9243ac28
+# %% ../../../nbs/4_self_knowledge/metacognition/trials.ipynb #48bcd020
 MAX_TRIALS = 400_000  # for one person
 _USUAL = {name: [name] for name in ("confidence", "stimulus", "response", "correct", "group")}
 _USUAL |= {"subject": ["subj_idx", "subject", "subject_id", "subj", "participant", "participant_id"]}
 _MISSING = ["", "nan", "na", "n/a", "none", "null"]
+
+
+def _only_table(folder: Path) -> Path:
+    "The one table in a folder. The Confidence Database puts a text file of notes beside each."
+    tables = sorted(path for path in folder.iterdir() if file_type(path) in READERS.keys() - {".txt", ".md"})
+    if len(tables) != 1:
+        raise NcmError(f"{folder}: it holds {len(tables)} tables. Name the file of trials.")
+    return tables[0]
 
 
 def _table(trials: pd.DataFrame | str | Path, columns: Mapping[str, str]) -> pd.DataFrame:
@@ -43,7 +51,8 @@ def _table(trials: pd.DataFrame | str | Path, columns: Mapping[str, str]) -> pd.
             {name: given[key].astype("string").fillna("").str.strip() for name, key in found.items() if key}
         )
     needed = list(dict.fromkeys(["confidence", *columns]))
-    table = pd.DataFrame(read_rows(trials, needed, list(names), names, allow_empty=True))
+    path = _only_table(Path(trials)) if Path(trials).is_dir() else trials
+    table = pd.DataFrame(read_rows(path, needed, list(names), names, allow_empty=True))
     return table.loc[:, (table != "").any() | table.columns.isin(needed)]
 
 
