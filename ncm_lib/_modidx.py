@@ -1720,6 +1720,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ncm_lib/core/text/formats.py'),
                                            'ncm_lib.core.text.formats._read_xlsx': ( '0_core/text/formats.html#_read_xlsx',
                                                                                      'ncm_lib/core/text/formats.py'),
+                                           'ncm_lib.core.text.formats._regularity': ( '0_core/text/formats.html#_regularity',
+                                                                                      'ncm_lib/core/text/formats.py'),
                                            'ncm_lib.core.text.formats._shown': ( '0_core/text/formats.html#_shown',
                                                                                  'ncm_lib/core/text/formats.py'),
                                            'ncm_lib.core.text.formats._split': ( '0_core/text/formats.html#_split',

@@ -194,3 +194,11 @@ CHRONOLOGICAL = """"Praat chronological TextGrid text file"
 def test_textgrids_as_aligners_write_them(text, encoding, tmp_path):
     (tmp_path / "a.TextGrid").write_text(text, encoding)
     assert read_words(tmp_path / "a.TextGrid").to_numpy().tolist() == [["one", 0, 1.01], ['say "two" !', 1, 2]]
+
+
+@pytest.mark.parametrize("separator, inside", [(",", ";"), (";", ","), ("\t", "|")])
+def test_a_refusal_lists_the_real_columns_when_cells_hold_another_separator(tmp_path, separator, inside):
+    rows = [["Question", "Best Answer"], *([f"Why {count}?", inside.join("abcdefghi"[:count])] for count in (9, 7, 1))]
+    (path := tmp_path / "lists.csv").write_text("\n".join(map(separator.join, rows)))
+    with pytest.raises(NcmError, match="found: 'Question', 'Best Answer'"):
+        read_pairs(path)

@@ -82,7 +82,7 @@ def _from_grid(grid: Iterator[Cells], usable: Usable) -> Iterator[Record]:
         if not (might_be_header and list(map(column_key, cells[:width])) == keys[:width]):
             yield place, dict(zip(keys, cells, strict=False))
 
-# %% ../../../nbs/0_core/text/formats.ipynb #a8d031e9
+# %% ../../../nbs/0_core/text/formats.ipynb #338c60e2
 def _open_zstandard(path: Path, mode: str, encoding: str) -> IO[str]:
     import pyarrow
 
@@ -124,6 +124,12 @@ def _split(lines: Iterable[str], separator: str, **options: Any) -> Iterator[Cel
         raise NcmError(f'line {line} has a stray or unclosed quote ({error}). Inside quotes, write " as "".') from None
 
 
+def _regularity(rows: list[Cells]) -> tuple[int, int]:
+    "How many rows share a width of two or more, and that width. A separator inside cells gives ragged rows."
+    widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 0))
+
+
 def _read_delimited(path: Path, usable: Usable) -> Iterator[Record]:
     csv.field_size_limit(MAX_BYTES)
     with open_text(path) as file:
@@ -133,7 +139,7 @@ def _read_delimited(path: Path, usable: Usable) -> Iterator[Record]:
     if headers:
         separator = max(headers, key=lambda each: (-headers[each], len(heads[each][headers[each]][1])))
     else:
-        separator = max(heads, key=lambda each: sum(len(cells) for _, cells in heads[each][:3]))
+        separator = max(heads, key=lambda each: _regularity(heads[each]))
         return _from_grid(iter(heads[separator]), usable)
     options: dict[str, Any] = {"strict": True}
     try:
