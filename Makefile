@@ -15,7 +15,7 @@ test: $(READY)
 
 # One thread each, because the smoke chain runs beside the other tests.
 pytest: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -52,12 +52,16 @@ def tiny():
     return load_model("tiny", device="cpu")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    "Tests that need the finished chain go last, and the others run beside it."
-    items.sort(key=lambda item: ("chain" in item.fixturenames, "drivers" in item.fixturenames))
+    "The tests that need the finished chain share one process, so that it runs once."
+    items.sort(key=lambda item: "drivers" in item.fixturenames)
+    for item in items:
+        if "chain" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("chain"))
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def running_chain(request, tmp_path_factory, fresh_store):
     "The whole smoke chain under papermill, with a broken kernel registered as python3."
     out, jupyter = tmp_path_factory.mktemp("out"), tmp_path_factory.mktemp("jupyter")

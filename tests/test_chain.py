@@ -27,7 +27,7 @@ def test_the_chain_publishes_every_stage(chain, smoke):
     assert "remaining" in chain[0].stdout and "IPKernelApp" not in chain[0].stderr
     assert set(smoke.provenance()) == set(select([], smoke))
     before, after = chain[0].stdout.split(f"The atlas is built. Its map: {smoke.figures / 'map.png'}")
-    assert set(re.findall(r"] (\w+): running", before)) == set(smoke.store.needed(["atlas"]))
+    assert set(re.findall(r"(\w+): running", before)) == set(smoke.store.needed(["atlas"]))
     assert "[failed] Do a parcel's top tokens belong together?" in after  # the weights are random
     for name in ("parcels", "map", "granularity", "stability", "controls", "connectome", "capability_map", "hierarchy"):
         for file in (f"{name}.png", f"{name}.pdf", f"tables/{name}.csv"):

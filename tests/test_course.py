@@ -86,3 +86,9 @@ def test_the_tutorial_runs_on_the_tiny_model(smoke):
     found = execute(sources, NBS / "tutorial.ipynb")
     assert len(found["checks"]) >= 5 and len(found["untrained"]) == len(found["atlas"])
     assert found["removal"].index.tolist() == ["these parcels", "other parcels", "equal norm"]
+
+
+def test_the_stored_tutorial_shows_its_pictures():
+    drawing = [cell for cell in nbformat.read(NBS / "tutorial.ipynb", 4).cells if cell.cell_type == "code"]
+    drawing = [cell for cell in drawing if ".plot_" in cell.source]
+    assert drawing and all(any("image/png" in each.get("data", {}) for each in cell.outputs) for cell in drawing)

@@ -19,6 +19,7 @@ from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.statistics.probes import LinearProbe, group_weights, grouped_folds, weighted_auroc
 from ncm_lib.pathology import contrasts, detection, elicitation, monitor, steering
 from ncm_lib.pathology.support import baselines, figures
+from ncm_lib.pathology.support.circuits import structural_mask
 from ncm_lib.pathology.support.parcel_probe import ParcelProbe
 from ncm_lib.pathology.support.signatures import LeakyDetector, SignatureDetector, select_signature
 from ncm_lib.pathology.support.summaries import connectivity, contrast, summarise
@@ -50,7 +51,7 @@ def test_connectivity_is_shrunken_pearson():
 @given(seeds)
 def test_the_mask_does_not_depend_on_numbering(seed):
     s = np.random.default_rng(seed).normal(size=(6, 6))
-    assert contrasts.structural_mask(s).sum() == contrasts.structural_mask(s[::-1, ::-1]).sum()
+    assert structural_mask(s).sum() == structural_mask(s[::-1, ::-1]).sum()
 
 
 @given(seeds)

@@ -1,5 +1,6 @@
 "Stages side by side: order, failure and interruption."
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nbclient import NotebookClient
 
-from ncm_lib.run.kernels import side_by_side
+from ncm_lib.run.kernels import Kernel, side_by_side
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -84,3 +85,13 @@ def test_ctrl_c_leaves_no_kernel_behind(tmp_path):
         errors = run.communicate()[1]
     assert run.returncode == 130 and "Traceback" not in errors
     assert kernels and not any(each.is_running() for each in kernels)
+
+
+def test_our_style_leaves_a_notebook_showing_its_later_pictures():
+    first = (
+        "from ncm_lib.core.drawing.plots import styled\nimport matplotlib.pyplot as plt\nwith styled(): plt.plot([1])"
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code) for code in (first, "plt.plot([2]);")])
+    with contextlib.closing(Kernel()) as kernel:
+        cells = NotebookClient(notebook, km=kernel.emptied()).execute().cells
+    assert [sum("image/png" in output.get("data", {}) for output in cell.outputs) for cell in cells] == [1, 1]

@@ -57,7 +57,8 @@ def test_confidence_tells_planted_parcels_from_noise():
 
 def test_a_seed_fixes_labels_across_processes_and_threads():
     code = (
-        "from ncm_lib.atlas.parcels import *; z, layers, _ = planted_latents(1500, 600, 20, noise=6);"
+        "from ncm_lib.atlas.parcels import *; from ncm_lib.atlas.support.clustering import planted_latents;"
+        "z, layers, _ = planted_latents(1500, 600, 20, noise=6);"
         "from ncm_lib.atlas.support.latent_space import *; z = leading_components(z.T, 64).embedding(0.8);"
         "print(consensus_parcels(z, layers, 20, runs=6).labels.tolist())"
     )

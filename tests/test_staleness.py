@@ -92,7 +92,7 @@ def test_an_unsaved_edit_in_a_lesson_is_an_experiment(copy):
     assert ncm("run", "capabilities", "--profile", "smoke", cwd=copy).returncode == 0
     published, stored = table.read_bytes(), set(copy.glob("store/capabilities/*/manifest.json"))
     shutil.copy(notebook, unsaved := copy / "unsaved.ipynb")
-    edit(unsaved, "settings.dataset_items)]", "9)]")
+    edit(unsaved, "items.dataset.value_counts()", "items.dataset.value_counts().clip(upper=9)")
     for path, overrides, count in [(unsaved, "", 9), (notebook, "dataset_items=7", 7)]:
         command = [
             sys.executable,
@@ -206,7 +206,8 @@ def test_released_names_still_lead_somewhere():
         assert name in select([name], job) and name in select([notebook], job)
     for path in released["imports"]:
         module, _, name = path.rpartition(".")
-        assert callable(getattr(importlib.import_module(module), name))
+        assert callable(getattr(imported := importlib.import_module(module), name))
+        assert name in (imported.__all__ or [name]), path  # `import *` gives it too
 
 
 def test_a_group_of_options_stands_alone():

@@ -79,7 +79,7 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #9a606d08
+# %% ../../nbs/6_run/62_cli.ipynb #3c84bae0
 def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
     options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
     return understood(args.file, **options)
@@ -100,7 +100,8 @@ def _atlas(args: argparse.Namespace) -> None:
     from ncm_lib.atlas.atlas import Atlas, check_folder
 
     check_folder(root)
-    Atlas.fit(profile=args.profile, **overrides | {"model": job.settings.model, "untrained_control": False})
+    overrides |= {"model": job.settings.model, "untrained_control": False}
+    Atlas.fit(profile=args.profile, **overrides)
     print("The atlas is built. Next come the costlier tests of it, and the figures.", flush=True)
     build_stages(stages, job.settings, job.store)
     atlas = publish_atlas(stages, job)

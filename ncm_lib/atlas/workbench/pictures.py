@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['the_map', 'layers', 'connectome', 'capabilities', 'activations', 'comparison', 'ablation']
 
-# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #602a7a67
+# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #9b92a94e
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,16 +17,16 @@ from matplotlib.axes import Axes
 from ..support.instrument import Contents, Instrument
 from ..support.map_drawing import draw_map, map_size
 from ...core.drawing.fonts import drawable, drawable_table, font_families
-from ...core.drawing.plots import COLOURS, DASHED, STYLE, clip, dots, heatmap
+from ...core.drawing.plots import COLOURS, DASHED, clip, dots, heatmap, styled
 from ...core.settings import NcmError
 from ...core.statistics.stats import short_name
 
-# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #b593d2f6
+# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #496b878e
 @contextmanager
 def _canvas(atlas: Contents, ax: Axes | None, size: tuple[float, float], title: str) -> Iterator[Axes]:
     if not isinstance(ax, Axes | None):
         raise NcmError(f"ax must be matplotlib axes, not {type(ax).__name__}.")
-    with plt.rc_context(STYLE | {"font.family": font_families()}):
+    with styled():
         ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
         ax.set_title(drawable(f"{title}\n{short_name(atlas.info['settings']['model'])}"))
         yield ax

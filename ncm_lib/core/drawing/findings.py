@@ -69,7 +69,7 @@ def finding(table: pd.DataFrame, comparison: Comparison) -> str:
     relation = "ahead of" if estimate.low > 0 else "behind" if estimate.high < 0 else "not clearly apart from"
     return f"{comparison.topic}: {plain_name(comparison.ours)} {relation} {plain_name(control)}"
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #18ae5ba7
+# %% ../../../nbs/0_core/drawing/findings.ipynb #40fc0752
 PAGE_WIDTH = 7.4
 
 
@@ -84,7 +84,7 @@ def framed(table: pd.DataFrame, heights: Sequence[float], count: int, note: str)
     figure = Figure(figsize=(PAGE_WIDTH, sum(heights) + 0.6), layout="constrained")
     origin = "; ".join(", ".join(table[name].dropna().unique()) for name in ("model", "dataset"))
     figure.supxlabel(textwrap.fill(f"{origin}. {note}", 128), x=0.005, ha="left", fontsize=7, color="0.3")
-    frames = np.ravel(figure.subfigures(len(heights), 2, height_ratios=heights))  # type: ignore[call-overload]
+    frames = figure.subfigures(len(heights), 2, squeeze=False, height_ratios=heights).ravel()
     return figure, [frame.subplots() for frame in frames[:count]]
 
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['panels', 'dots', 'curve', 'heatmap', 'clip']
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #af5816ec
+# %% ../../../nbs/0_core/drawing/plots.ipynb #280e9b7c
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,16 @@ STYLE: Any = {
 DASHED: dict[str, Any] = {"color": "0.4", "linestyle": "--", "linewidth": 0.8}  # chance, or no effect
 Tables = Mapping[str, pd.DataFrame]
 Draw = Callable[[Tables], dict[str, Figure]]
+
+# %% ../../../nbs/0_core/drawing/plots.ipynb #faa10ea0
+@contextmanager
+def styled() -> Iterator[None]:
+    "Draw in our style."
+    with ExitStack() as afterwards, mpl.rc_context(STYLE | {"font.family": font_families()}):
+        try:
+            yield
+        finally:
+            afterwards.callback(mpl.interactive, mpl.is_interactive())
 
 # %% ../../../nbs/0_core/drawing/plots.ipynb #7d0a1356
 def panels(
@@ -104,7 +115,7 @@ def clip(text: Any, width: int = 38) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #82bd7254
+# %% ../../../nbs/0_core/drawing/plots.ipynb #60c4ef37
 def inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
@@ -121,7 +132,7 @@ def save_tables(tables: Tables, folder: Path) -> list[Path]:
 def save_figures(tables: Tables, draw: Draw, folder: Path) -> list[Path]:
     "Draw the tables, and write each figure as PNG and PDF. Return the files."
     files = []
-    with mpl.rc_context(STYLE | {"font.family": font_families()}):
+    with styled():
         for name, figure in draw({name: drawable_table(table) for name, table in tables.items()}).items():
             for suffix, metadata in [("png", {"Software": None}), ("pdf", {"CreationDate": None})]:
                 files.append(folder / f"{name}.{suffix}")

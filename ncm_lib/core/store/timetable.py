@@ -40,7 +40,7 @@ def stage_seconds(stages: Sequence[str], settings: Settings, speed: float) -> di
     factor = 60 * settings.minutes / atlas if atlas else 1
     return {name: factor * each for name, each in seconds.items()}
 
-# %% ../../../nbs/0_core/store/timetable.ipynb #3f33e563
+# %% ../../../nbs/0_core/store/timetable.ipynb #833c658c
 class Timetable:
     "Reports on the stages in `todo`, and says that the others are up to date."
 
@@ -64,8 +64,11 @@ class Timetable:
                 yield
             finally:
                 LISTENER.reset(listening)
+        took = time.monotonic() - began
+        if took < self.costs[name] / 10:
+            self.costs[name] = took
         self.planned += self.costs[name]
-        self.display.finish(name, f"done in {duration(time.monotonic() - began)}")
+        self.display.finish(name, f"done in {duration(took)}")
 
 # %% ../../../nbs/0_core/store/timetable.ipynb #df926374
 def build_stages(names: Sequence[str], settings: Settings, store: Store) -> None:
