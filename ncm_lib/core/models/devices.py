@@ -33,8 +33,8 @@ def accelerator(device: str = "auto") -> str | None:
     "The GPU for array work, or None to use NumPy."
     return None if (chosen := pick_device(device)) == "cpu" else chosen
 
-# %% ../../../nbs/0_core/models/devices.ipynb #884ddb79
-_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# %% ../../../nbs/0_core/models/devices.ipynb #32b9d841
+_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
