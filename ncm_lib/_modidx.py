@@ -2619,6 +2619,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'ncm_lib.results.speed._extraction_rows': ( '5_results/speed.html#_extraction_rows',
                                                                                    'ncm_lib/results/speed.py'),
                                        'ncm_lib.results.speed._judged': ('5_results/speed.html#_judged', 'ncm_lib/results/speed.py'),
+                                       'ncm_lib.results.speed._label': ('5_results/speed.html#_label', 'ncm_lib/results/speed.py'),
                                        'ncm_lib.results.speed._measure': ('5_results/speed.html#_measure', 'ncm_lib/results/speed.py'),
                                        'ncm_lib.results.speed._monitor_rows': ( '5_results/speed.html#_monitor_rows',
                                                                                 'ncm_lib/results/speed.py'),

@@ -298,7 +298,7 @@ def _scaling_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #63387c93
+# %% ../../nbs/5_results/53_speed.ipynb #22a36026
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -358,6 +358,14 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/speed.parquet", pd.concat([out.read(f"{name}.parquet") for name in parts], ignore_index=True))
 
 
+def _label(method: str, metric: str) -> str:
+    "A row of the table, in words."
+    if metric == "sae_speedup":
+        return f"our SAE training, against\n{method}"
+    words = f"{method}:\n{metric}".replace("_", " ")
+    return words.replace("saelens", "a SAELens").replace("kmeans", "KMeans")
+
+
 def draw(tables: Tables) -> dict[str, Figure]:
     "The ratios beside their targets."
     table = tables["speed"]
@@ -375,7 +383,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     ):
         rows = table[table.metric.str.contains(pattern) & (table.n > 0)].reset_index()
         dots(ax, rows.assign(label=rows.index), "label").set(title=title, xlim=(0, None))
-        ax.set_yticks(rows.index, (rows.method + ":\n" + rows.metric).str.replace("_", " "), size=7)
+        ax.set_yticks(rows.index, list(map(_label, rows.method, rows.metric)), size=7)
         ax.plot(pd.to_numeric(rows.target.str[3:]), rows.index, "|", color="black", markersize=12)
         ax.set_xlim(0, 1.1 * np.nanmax([*rows.high, *rows.value, *pd.to_numeric(rows.target.str[3:])]))
     return {"speed": figure}
