@@ -115,7 +115,7 @@ def clip(text: Any, width: int = 38) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= width else line[: width - 1] + "…"
 
-# %% ../../../nbs/0_core/drawing/plots.ipynb #60c4ef37
+# %% ../../../nbs/0_core/drawing/plots.ipynb #df4285b8
 def inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
 
@@ -138,6 +138,7 @@ def save_figures(tables: Tables, draw: Draw, folder: Path) -> list[Path]:
                 files.append(folder / f"{name}.{suffix}")
                 with atomic(files[-1]) as temporary:
                     figure.savefig(temporary, dpi=150, metadata=metadata)
+                figure.set_layout_engine(None)  # laying out is slow, and once serves both files
     return files
 
 
