@@ -677,6 +677,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'ncm_lib/atlas/support/sparse_codes.py')},
             'ncm_lib.atlas.support.sparse_training': { 'ncm_lib.atlas.support.sparse_training.Weights': ( '1_atlas/support/sparse_training.html#weights',
                                                                                                           'ncm_lib/atlas/support/sparse_training.py'),
+                                                       'ncm_lib.atlas.support.sparse_training._descend': ( '1_atlas/support/sparse_training.html#_descend',
+                                                                                                           'ncm_lib/atlas/support/sparse_training.py'),
                                                        'ncm_lib.atlas.support.sparse_training._revive': ( '1_atlas/support/sparse_training.html#_revive',
                                                                                                           'ncm_lib/atlas/support/sparse_training.py'),
                                                        'ncm_lib.atlas.support.sparse_training.fit_top_k': ( '1_atlas/support/sparse_training.html#fit_top_k',

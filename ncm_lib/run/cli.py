@@ -79,7 +79,7 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #3c84bae0
+# %% ../../nbs/6_run/62_cli.ipynb #eae502ee
 def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
     options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
     return understood(args.file, **options)
@@ -151,8 +151,9 @@ def _metacognition(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace) -> None:
     pairs, how = _pairs(args)
     print(how, file=sys.stderr)
+    readable = json.JSONEncoder(ensure_ascii=False)
     for pair in pairs:
-        line = json.dumps(pair._asdict(), ensure_ascii=False)
+        line = readable.encode(pair._asdict())
         print(line if line.isprintable() else json.dumps(pair._asdict()))  # escapes what a terminal might act on
 
 # %% ../../nbs/6_run/62_cli.ipynb #82711fa0

@@ -46,7 +46,7 @@ def top_k(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     largest, places = values.gather(1, candidates).topk(k, sorted=False)
     return largest, candidates.gather(1, places)
 
-# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #30d20ca8
+# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #ebb2892c
 def gradients(weights: Weights, batch: Tensor, k: int, dtype: torch.dtype = torch.float32) -> tuple[Weights, Tensor]:
     "The gradients of the mean squared error, and each token's error. `dtype` is the precision of the dense product."
     dense = (each.to(dtype) for each in (batch, weights.encoder, weights.encoder_bias))
@@ -62,9 +62,10 @@ def gradients(weights: Weights, batch: Tensor, k: int, dtype: torch.dtype = torc
 
     latent, order = active.flatten().int().sort(stable=True)
     starts = torch.searchsorted(latent, torch.arange(len(weights.decoder), device=batch.device, dtype=latent.dtype))
+    token = order // k
 
     def sum_by_latent(token_rows: Tensor, factors: Tensor) -> Tensor:
-        return embedding_bag(order // k, token_rows, starts, per_sample_weights=factors.flatten()[order], mode="sum")
+        return embedding_bag(token, token_rows, starts, per_sample_weights=factors.flatten()[order], mode="sum")
 
     found = Weights(
         encoder=sum_by_latent(batch, delta),
@@ -74,7 +75,7 @@ def gradients(weights: Weights, batch: Tensor, k: int, dtype: torch.dtype = torc
     )
     return found, error
 
-# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #7e17f14b
+# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #db4fdd18
 def shuffled_batches(tokens: Tensor, size: int, device: str, generator: torch.Generator) -> Iterator[Tensor]:
     "Endless batches, in a new order for each pass."
     while True:
@@ -87,13 +88,22 @@ def rate_factor(step: int, steps: int) -> float:
     return min((step + 1) / max(1, steps // 20), 1, 2 * (1 - step / steps))
 
 
+def _descend(optimiser: torch.optim.Optimizer, weights: Weights, found: Weights, rate: float) -> None:
+    for weight, gradient in zip(weights, found, strict=True):
+        weight.grad = gradient
+    optimiser.param_groups[0]["lr"] = rate
+    optimiser.step()
+    optimiser.zero_grad()
+    weights.decoder.div_(weights.decoder.norm(dim=1, keepdim=True))
+
+
 def _revive(weights: Weights, dead: Tensor, error: Tensor) -> None:
     latents = dead.nonzero()[: len(error), 0]
     weights.decoder[latents] = normalize(-error[: len(latents)])
     weights.encoder[latents] = 0.35 * weights.encoder.norm(dim=1).median() * weights.decoder[latents]
     weights.encoder_bias[latents] = 0
 
-# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #7dd04df2
+# %% ../../../nbs/1_atlas/support/sparse_training.ipynb #06bf3cf6
 _PATIENCE = 100  # a latent is dead after this many times the usual wait between two of its firings
 
 
@@ -117,12 +127,9 @@ def fit_top_k(
     fired = torch.zeros(latents, dtype=torch.bool, device=device)
     for step, batch in zip(range(steps), shuffled_batches(tokens, batch_size, device, generator), strict=False):
         found, error = gradients(weights, batch, k, dtype)
-        for weight, gradient in zip(weights, found, strict=True):
-            weight.grad = gradient
-        optimiser.param_groups[0]["lr"] = learning_rate * rate_factor(step, steps)
-        optimiser.step()
-        weights.decoder.div_(weights.decoder.norm(dim=1, keepdim=True))
         fired |= found.encoder_bias != 0
+        _descend(optimiser, weights, found, learning_rate * rate_factor(step, steps))
+        del found  # so that the next step reuses this memory, which is much faster than asking for more
         if (step + 1) % window == 0 and step < steps // 2:
             _revive(weights, ~fired, error)
             fired.zero_()

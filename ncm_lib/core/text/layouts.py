@@ -152,7 +152,7 @@ def _multiple_choice(
             question = "\n".join([question, *(f"{key}. {text}" for key, text in options.items())])
         yield place, row, question, options.get(label, answer)
 
-# %% ../../../nbs/0_core/text/layouts.ipynb #fd2b8e1e
+# %% ../../../nbs/0_core/text/layouts.ipynb #475bbc24
 _CHATS = ("messages", "conversations", "conversation", "chat")
 _USUAL = [
     ("question", "answer answers response output target solution completion"),
@@ -190,7 +190,9 @@ def columns_of(names: set[str], reading: Reading) -> tuple[str, str] | None:
 
 def _first_answer(place: str, value: Any, listed: bool) -> Any:
     "The first of several accepted answers."
-    value = nested(value) if listed or not isinstance(value, str) else value
+    if isinstance(value, str) and not listed:
+        return value
+    value = nested(value)
     while isinstance(value, list | tuple | Mapping):
         if isinstance(value, Mapping):
             keys = [key for key in ("text", "value", "content") if key in value]
