@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ncm_lib.atlas.support.latent_space import Activations
     from ncm_lib.core.drawing.plots import Tables
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #1f28d18a
+# %% ../../nbs/1_atlas/18_atlas.ipynb #e167b620
 ATLAS_FORMAT = 2
 _FRAMES = ("parcels", "latents", "examples", "capabilities")
 _INDEX = {"parcels": "parcel", "capabilities": "capability"}
@@ -69,7 +69,7 @@ def keep_names(atlas: "Atlas", folder: Path) -> None:
         for parcel, name in earlier.get("renamed", {}).items():
             atlas.rename(int(parcel), name)
 
-
+# %% ../../nbs/1_atlas/18_atlas.ipynb #40b0d404
 def _write_data(atlas: "Atlas", data: Artefact) -> None:
     for name in (*_FRAMES, *ADDED_TABLES):
         data.write(f"{name}.parquet", getattr(atlas, name).reset_index(drop=name not in _INDEX))

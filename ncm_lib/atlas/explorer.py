@@ -54,7 +54,7 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #66ef7c77
+# %% ../../nbs/1_atlas/19_explorer.ipynb #5c5d9166
 def _connections(strengths: pd.Series) -> list[Any]:
     "The five largest, of either sign, that do not round to zero."
     return list(strengths[strengths.abs() >= 0.0005].sort_values(key=abs, ascending=False).head(5).items())
@@ -76,7 +76,7 @@ def _tokens(atlas: Any, kind: str) -> list[list[str]]:
     own = atlas.parcel_tokens[atlas.parcel_tokens.kind == kind]
     return [own.token[own.parcel == p].head(12).str.replace("\n", "↵").tolist() for p in atlas.parcels.index]
 
-
+# %% ../../nbs/1_atlas/19_explorer.ipynb #a82a01bc
 def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]:
     profile = np.hstack(
         [t.to_numpy() / (t.to_numpy().std() or 1) for t in (atlas.capability_weights, atlas.connectome)]
@@ -112,7 +112,7 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
         )
     return json.loads(pd.DataFrame(records).to_json(orient="records", double_precision=4))
 
-
+# %% ../../nbs/1_atlas/19_explorer.ipynb #0f4e62c6
 @dataclass(repr=False)
 class Explorer:
     "A self-contained page."

@@ -70,7 +70,7 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     about["control_value"] = _control_value(rule, table[table.dataset == found.dataset])
     return entry | about | {"our_value": found.value, "control": rule.control, "verdict": decided, "reason": reason}
 
-# %% ../../nbs/5_results/52_claims.ipynb #1fab770c
+# %% ../../nbs/5_results/52_claims.ipynb #45f79312
 _CONTROLS = {
     "size": "accuracy, on the same questions",
     "abilities": "chance, after the bias controls",
@@ -101,7 +101,7 @@ def _companion(name: str, table: pd.DataFrame) -> Iterator[dict[str, Any]]:
                 "reason": reason,
             }
 
-
+# %% ../../nbs/5_results/52_claims.ipynb #576b5fcf
 COLUMNS = "claim source_value our_value low high control verdict model notebook part dataset metric n reason".split()
 COLUMNS += ["control_value", "table"]
 

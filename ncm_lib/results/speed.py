@@ -298,7 +298,7 @@ def _scaling_rows(items: pd.DataFrame, settings: Settings) -> list[dict[str, Any
     seconds, memory = np.divide(measured[1], measured[0])
     return [row("extraction", "time_at_ten_times", seconds), row("extraction", "memory_at_ten_times", memory)]
 
-# %% ../../nbs/5_results/53_speed.ipynb #22a36026
+# %% ../../nbs/5_results/53_speed.ipynb #558c009a
 _TARGETS = {
     "time_over_bare_forward": "<= 1.25",
     "speedup_over_saelens_loop": ">= 1.8",
@@ -323,7 +323,7 @@ def _judged(found: dict[str, Any]) -> dict[str, Any]:
     limit = float(target[3:])
     return found | {"target": target, "met": str(found["value"] <= limit if "<" in target else found["value"] >= limit)}
 
-
+# %% ../../nbs/5_results/53_speed.ipynb #3a95c81d
 @stage(
     "speed",
     inputs=["capabilities"],
@@ -357,7 +357,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             out.write(f"{name}.parquet", table)
     out.write("tables/speed.parquet", pd.concat([out.read(f"{name}.parquet") for name in parts], ignore_index=True))
 
-
+# %% ../../nbs/5_results/53_speed.ipynb #9047b96e
 def _label(method: str, metric: str) -> str:
     "A row of the table, in words."
     if metric == "sae_speedup":

@@ -79,7 +79,7 @@ def _copy(args: argparse.Namespace) -> None:
     shutil.copy(shipped_folder() / "settings.ini", target)
     print(f"Copied to {target}. Inside that folder, `ncm run` uses your copies.")
 
-# %% ../../nbs/6_run/62_cli.ipynb #eae502ee
+# %% ../../nbs/6_run/62_cli.ipynb #905509a2
 def _pairs(args: argparse.Namespace) -> tuple[list[Pair], str]:
     options = {name: getattr(args, name) for name in ("question", "answer", "dataset", "first_choice", "limit")}
     return understood(args.file, **options)
@@ -109,7 +109,7 @@ def _atlas(args: argparse.Namespace) -> None:
     print(f"Explorer: {root / 'explorer.html'}\nFigures and tables: {job.figures}")
     print(f"Open it with: ncm_lib.Atlas.load({str(root)!r})")
 
-
+# %% ../../nbs/6_run/62_cli.ipynb #a894a7fe
 def _detector(args: argparse.Namespace) -> None:
     usual = {
         "question": ["question", "prompt", "instruction"],
@@ -135,7 +135,7 @@ def _detector(args: argparse.Namespace) -> None:
     detector.save(out)
     print(f"{detector}\nOpen it with: ncm_lib.Detector.load({str(out)!r})")
 
-
+# %% ../../nbs/6_run/62_cli.ipynb #0b2b1e51
 _TRIAL_COLUMNS = ("stimulus", "response", "confidence", "correct", "subject", "group")
 
 

@@ -85,7 +85,7 @@ def selectivity(x: Any) -> np.ndarray:
     mean, square = _moments(abs(x))
     return 1 - np.divide(mean**2, square, out=np.ones_like(mean), where=square > 0)
 
-# %% ../../../nbs/1_atlas/support/latent_space.ipynb #352a42d8
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #26b9f82e
 class Selection(NamedTuple):
     "The filtered matrix, and where in X it came from."
 
@@ -125,7 +125,7 @@ def _unit_roots(x: Any) -> Any:
         x.data[start : start + 10**7] /= lengths[x.indices[start : start + 10**7]]
     return x
 
-
+# %% ../../../nbs/1_atlas/support/latent_space.ipynb #28f18fbd
 def select_latents(x: Any, settings: ParcelOptions) -> Selection:
     "Apply the filters to a dense or sparse sentences x latents array."
     paper = settings.filters == "paper"

@@ -8,7 +8,7 @@ __all__ = ['plain_name', 'method_colour']
 # %% ../../../nbs/0_core/drawing/wording.ipynb #8459a26c
 from typing import Any
 
-# %% ../../../nbs/0_core/drawing/wording.ipynb #d26e293f
+# %% ../../../nbs/0_core/drawing/wording.ipynb #ba8bde1e
 _ATLAS, _VARIANT, _SCRAMBLED = "#0072B2", "#56B4E9", "#8A8A8A"
 _STREAM, _WORDS, _COUNT, _DOUBT, _OTHER = "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#000000"
 _METHODS = {
@@ -65,7 +65,7 @@ _METHODS = {
     "noise_ceiling": ("the noise ceiling", _OTHER),
 }
 
-
+# %% ../../../nbs/0_core/drawing/wording.ipynb #6b894f23
 def plain_name(identifier: Any) -> str:
     "A method or a metric, in words."
     return _METHODS[identifier][0] if identifier in _METHODS else str(identifier).replace("_", " ")

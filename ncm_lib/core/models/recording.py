@@ -42,7 +42,7 @@ def encode_items(model: LanguageModel, items: pd.DataFrame) -> dict[int, Encoded
     }
     return {i: item for i, item in encoded.items() if item}
 
-# %% ../../../nbs/0_core/models/recording.ipynb #9f87b50d
+# %% ../../../nbs/0_core/models/recording.ipynb #b61abe82
 class Batch(NamedTuple):
     "Some items, with their stream at each layer as tokens x width."
 
@@ -58,7 +58,7 @@ class Batch(NamedTuple):
     def counted(self) -> np.ndarray:
         return np.concatenate([np.isin(range(item.content, len(item.ids)), item.counted) for item in self.items])
 
-
+# %% ../../../nbs/0_core/models/recording.ipynb #9870ba06
 @dataclass
 class Recorder:
     "Reads batches from the model, or from the cache when they are there."

@@ -79,7 +79,7 @@ def _check_together(settings: Settings) -> Settings:
             raise NcmError(message)
     return settings
 
-# %% ../../../nbs/0_core/settings/settings.ipynb #c2b2bbbf
+# %% ../../../nbs/0_core/settings/settings.ipynb #e7092515
 Overrides = Mapping[str, Any] | Iterable[str] | str | None
 _MODEL_SETTINGS = ("model", "sae_release", "embedder", "annotator", "text_encoder", "speed_model", "code_model")
 PATH_SETTINGS = (*_MODEL_SETTINGS, "battery", "capability_table", "recording", "regions", "betas")
@@ -96,7 +96,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     names = [name for name in Settings.model_fields if name != "profile"]
     return {check_name(key.strip(), names, "setting"): value for key, value in overrides.items()}
 
-
+# %% ../../../nbs/0_core/settings/settings.ipynb #d9aecf01
 PAPER_FILTERS = {"min_firing_rate": 0.03, "row_quantile": 0.1, "selectivity_quantile": 0.8, "svd_max_rank": 5000}
 
 
@@ -120,7 +120,7 @@ def _profile_values(profile: str, overrides: dict[str, Any]) -> dict[str, Any]:
     defaults = parse_overrides(dict(parser["DEFAULT"]))
     return defaults | (PAPER_FILTERS if (defaults | own)["filters"] == "paper" else {}) | own
 
-
+# %% ../../../nbs/0_core/settings/settings.ipynb #e25efded
 def has_gpu() -> bool:
     "Whether CUDA can be used. A machine with no NVIDIA driver answers without importing torch."
     return bool(shutil.which("nvidia-smi")) and importlib.import_module("torch").cuda.is_available()

@@ -148,7 +148,7 @@ def force(store: Store, name: str, settings: Settings) -> None:
     place = store.place(name, settings)
     place.point_to(f"{place.key}-{uuid.uuid4().hex[:4]}")
 
-# %% ../../../nbs/0_core/store/store.ipynb #efc0bdab
+# %% ../../../nbs/0_core/store/store.ipynb #4007a35c
 Work = Callable[[Settings, Store, Artefact], None]
 
 
@@ -192,7 +192,7 @@ def _compute(name: str, work: Work, settings: Settings, store: Store) -> Artefac
                 out.write("manifest.json", place.recipe | made | _environment() | {"sizes": out.sizes()})
     return out
 
-
+# %% ../../../nbs/0_core/store/store.ipynb #e9d3dd0e
 def stage(name: str, **declared: Any) -> Callable[[Work], Callable[[Settings, Store], Artefact]]:
     "Make `work(settings, store, out)` into the driver `run(settings, store)`. `declaration` lists the options."
 

@@ -78,7 +78,7 @@ class Sizes(NamedTuple):
         k = sorted(settings.k_sweep)[len(settings.k_sweep) // 2] if settings.k == "auto" else settings.k
         return cls(datasets, tokens, item, len(settings.sae_ids or settings.layers) or settings.layer_count, latents, k)
 
-# %% ../../../nbs/0_core/store/costs.ipynb #9d25fb42
+# %% ../../../nbs/0_core/store/costs.ipynb #5ab800ce
 def _listed(sets: Iterable[str]) -> int:
     "The items in some sets. One that is taken whole counts as 200."
     return sum(count or 200 for _, count in named_counts(sets))
@@ -93,7 +93,7 @@ def _cases(settings: Settings) -> int:
 def _reply_lengths(settings: Settings) -> list[int]:
     return [count or 0 for _, count in named_counts(settings.reply_tokens)]
 
-
+# %% ../../../nbs/0_core/store/costs.ipynb #98b98829
 def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
     trained = min(settings.sae_tokens, 0.8 * sizes.tokens) * (not settings.sae_release)
     reply = sum(_reply_lengths(settings)) / max(1, len(settings.reply_tokens))
@@ -142,7 +142,7 @@ def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
         "influence": settings.influence_items * (sizes.item + sizes.k * settings.influence_tokens),
     } | dict.fromkeys(["monitor", "sidecar"], 0)  # these load the model, and barely run it
 
-# %% ../../../nbs/0_core/store/costs.ipynb #7a260025
+# %% ../../../nbs/0_core/store/costs.ipynb #fd57fb45
 def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     "For each stage, the language models that it runs, and the tokens through each."
     n, asked = Sizes.of(settings), settings.choice_trials + settings.invented_trials
@@ -173,7 +173,7 @@ def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     used["speed"] = [(settings.speed_model, settings.speed_items * n.item * (10 * settings.speed_repeats + 11))]
     return used
 
-
+# %% ../../../nbs/0_core/store/costs.ipynb #307a775c
 def operations(settings: Settings, stages: Sequence[str]) -> dict[str, float]:
     "Floating-point operations of each stage that runs a network. Only the models of `stages` are looked up."
     found = {
@@ -208,7 +208,7 @@ def operations(settings: Settings, stages: Sequence[str]) -> dict[str, float]:
     weights = sum(12 * int(size.split("x")[0]) * int(size.split("x")[1]) ** 2 for size in settings.synthetic_sizes)
     return found | {"synthetic": 15 * weights * 768 * max(settings.synthetic_steps) * settings.synthetic_seeds}
 
-
+# %% ../../../nbs/0_core/store/costs.ipynb #815f17a7
 def array_seconds(settings: Settings) -> dict[str, float]:
     sizes = Sizes.of(settings)
     people = 3.7 if settings.human_data == "public" else 1.2

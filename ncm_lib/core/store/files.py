@@ -72,7 +72,7 @@ def digest(value: Any) -> str:
     "A short hash of anything that JSON can hold."
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
-# %% ../../../nbs/0_core/store/files.ipynb #00156d73
+# %% ../../../nbs/0_core/store/files.ipynb #7c6c04f8
 class Damaged(NcmError):
     "A stored file is missing, or cannot be read."
 
@@ -83,7 +83,7 @@ class Damaged(NcmError):
     def __str__(self) -> str:
         return f"{self.path} is missing or damaged."
 
-
+# %% ../../../nbs/0_core/store/files.ipynb #a3f9a92d
 @dataclass(frozen=True)
 class Artefact:
     "The files that one stage made."

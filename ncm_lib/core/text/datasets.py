@@ -33,7 +33,7 @@ from ncm_lib.core.text.formats import (
 from .layouts import Pair as Pair
 from .layouts import Reading, columns_of, pairs_in, refuse_halves
 
-# %% ../../../nbs/0_core/text/datasets.ipynb #c05dadc3
+# %% ../../../nbs/0_core/text/datasets.ipynb #d7788a99
 def passages_in(text: str) -> list[str]:
     blocks = [
         [line.strip() for line in block.strip().split("\n")] for block in re.split(r"\n\s*\n", text) if block.strip()
@@ -43,7 +43,7 @@ def passages_in(text: str) -> list[str]:
         each for lines, join in zip(blocks, wrapped, strict=True) for each in ([" ".join(lines)] if join else lines)
     ]
 
-
+# %% ../../../nbs/0_core/text/datasets.ipynb #f58cd3c0
 def _refusal(missing: NoHeader, reading: Reading) -> NcmError:
     found = list(map(column_key, missing.found))
     named = [
@@ -64,7 +64,7 @@ def _refusal(missing: NoHeader, reading: Reading) -> NcmError:
 def _usable(reading: Reading) -> Usable:
     return lambda names: columns_of(names, reading) is not None
 
-
+# %% ../../../nbs/0_core/text/datasets.ipynb #9a776235
 def _file_pairs(path: Path, reading: Reading, dataset: str, any_size: bool) -> Iterator[Pair]:
     prose = file_type(path) in (".txt", ".md") and not (reading.question or reading.answer)
     usable = (lambda names: {"question", "answer"} <= names) if prose else _usable(reading)

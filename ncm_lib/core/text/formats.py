@@ -82,7 +82,7 @@ def _from_grid(grid: Iterator[Cells], usable: Usable) -> Iterator[Record]:
         if not (might_be_header and list(map(column_key, cells[:width])) == keys[:width]):
             yield place, dict(zip(keys, cells, strict=False))
 
-# %% ../../../nbs/0_core/text/formats.ipynb #338c60e2
+# %% ../../../nbs/0_core/text/formats.ipynb #f624ed56
 def _open_zstandard(path: Path, mode: str, encoding: str) -> IO[str]:
     import pyarrow
 
@@ -112,7 +112,7 @@ def _lines(path: Path) -> Iterator[str]:
         while line := file.readline(MAX_BYTES + 1):
             yield _within_limit(line, "one of its lines")
 
-
+# %% ../../../nbs/0_core/text/formats.ipynb #9a75483e
 def _split(lines: Iterable[str], separator: str, **options: Any) -> Iterator[Cells]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
     line = 1
@@ -148,7 +148,7 @@ def _read_delimited(path: Path, usable: Usable) -> Iterator[Record]:
         options = {"quoting": csv.QUOTE_NONE}  # plain TSV has no quoting
     return _from_grid(_split(_lines(path), separator, **options), usable)
 
-# %% ../../../nbs/0_core/text/formats.ipynb #8289962d
+# %% ../../../nbs/0_core/text/formats.ipynb #46a3e2ed
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
 
 
@@ -175,7 +175,7 @@ def _has_a_value_a_line(path: Path) -> bool:
     except json.JSONDecodeError:
         return False
 
-
+# %% ../../../nbs/0_core/text/formats.ipynb #edee2435
 def _json_rows(value: Any, usable: Usable) -> list[Any]:
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
@@ -197,7 +197,7 @@ def _json_rows(value: Any, usable: Usable) -> list[Any]:
         )
     return nested[of_objects[0]]
 
-
+# %% ../../../nbs/0_core/text/formats.ipynb #d0db2435
 def _read_json(path: Path, usable: Usable) -> Iterator[Record]:
     rows: Iterable[tuple[str, Any]]
     if _has_a_value_a_line(path):

@@ -41,7 +41,7 @@ class Bench:
         "The search sees the first study only."
         return np.nanmean(self(model, next(iter(self.data))))
 
-# %% ../../../nbs/3_human/choices/outcomes.ipynb #533eeba1
+# %% ../../../nbs/3_human/choices/outcomes.ipynb #8c13a2e1
 GUIDANCE = ("behaviour_only", "parcel_guided", "shuffled_parcels")
 
 
@@ -75,7 +75,7 @@ def _model_rows(best: Composition, bench: Bench, study: str) -> Iterator[dict[st
             parameters=best.size,
         )
 
-
+# %% ../../../nbs/3_human/choices/outcomes.ipynb #27a47cea
 def discovery_rows(
     searches: Iterable[Any], bench: Bench, settings: DiscoveryOptions
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

@@ -83,7 +83,7 @@ def blocked_folds(rows: np.ndarray, runs: np.ndarray, count: int, gap: int) -> F
     tests = np.array_split(np.arange(len(rows)), count)
     return [(np.flatnonzero((rows < rows[t[0]] - gap) | (rows > rows[t[-1]] + gap)), t) for t in tests]
 
-# %% ../../../nbs/3_human/cortex/encoding.ipynb #91063f51
+# %% ../../../nbs/3_human/cortex/encoding.ipynb #5c9e42c2
 class Predictions(NamedTuple):
     "Out-of-fold predictions."
 
@@ -105,7 +105,7 @@ def _fitted(ridge: Any, seen: np.ndarray, y: np.ndarray, unseen: np.ndarray, dev
     finally:
         set_backend(before)
 
-
+# %% ../../../nbs/3_human/cortex/encoding.ipynb #37d636ae
 def cross_validate(
     candidates: Iterable[np.ndarray],
     y: np.ndarray,

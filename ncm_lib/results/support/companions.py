@@ -27,7 +27,7 @@ from ...core.store.files import Artefact
 from ...core.text.sources import revisions
 from .small_atlas import SmallAtlas, random_like, small_atlas
 
-# %% ../../../nbs/5_results/support/companions.ipynb #1951b80a
+# %% ../../../nbs/5_results/support/companions.ipynb #f1df427c
 VARIANTS = {"reference": (0, "topk"), "new SAE seed": (1000, "topk"), "another SAE architecture": (0, "batchtopk")}
 
 
@@ -72,7 +72,7 @@ def _build(number: int, name: str, variants: list[str], settings: Settings, stor
             _keep(out, f"{number}/new clustering seed", atlas, again, items, other)
         _keep(out, f"{number}/{variant}", atlas, atlas.parcels, items, settings)
 
-
+# %% ../../../nbs/5_results/support/companions.ipynb #6f731dfe
 @stage(
     "companions",
     inputs=["granularity"],

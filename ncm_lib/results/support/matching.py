@@ -128,7 +128,7 @@ def _description_rows(a: View, b: View, judge: Judge, settings: ResultOptions, *
             "by H", "pair_H", h[i, k], parcel=i, ours=a.keywords[i], theirs=b.keywords[k], r=testing[i, k], **about
         )
 
-# %% ../../../nbs/5_results/support/matching.ipynb #c64b87ea
+# %% ../../../nbs/5_results/support/matching.ipynb #03110814
 def _rows(settings: Settings, store: Store) -> Iterator[Row]:
     source = store.load("companions", settings)
     parcels = stored_parcels(settings, store)
@@ -166,7 +166,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Match the main atlas with other models', and the smallest model's with its variants."
     out.write("tables/matching.parquet", result_table(decide(_rows(settings, store)), settings))
 
-
+# %% ../../../nbs/5_results/support/matching.ipynb #8be8b73d
 MATCHING_PANELS = [
     Panel(
         "study == 'models' and metric == 'matched_r'",

@@ -76,7 +76,7 @@ def _correlation_rows(models: pd.DataFrame, kind: str) -> Iterator[Row]:
     left = [v - np.polyval(np.polyfit(size, v, 1), size) for v in (x, y)]
     yield row("correlation", "pearson_given_size", Estimate(np.corrcoef(left)[0, 1], n=n), **about)
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #9c725e1b
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #d7cc5aea
 _NOTICING, _EXPLAINING = ["detection", "localisation", "comparison"], ["identification", "attribution"]
 _PRESENT = ["present", "present (disturbance detection)"]
 
@@ -112,7 +112,7 @@ def hypotheses(models: pd.DataFrame) -> dict[str, tuple[str, str]]:
         ["A", "B", "mixed"], ("inconclusive", "consistent with A, which models below 4B cannot confirm")
     )
 
-
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #3acf7c6b
 def _verdict_rows(table: pd.DataFrame) -> Iterator[Row]:
     def column(query: str, name: str = "value") -> pd.Series:
         return table.query(query).groupby("model")[name].first()

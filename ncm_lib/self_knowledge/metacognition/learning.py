@@ -94,7 +94,7 @@ def _pairs(learner: Learner, settings: LearningOptions) -> tuple[pd.DataFrame, i
         tables.append(t)
     return pd.concat(tables, ignore_index=True), level
 
-# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #a72c75e6
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #a22ab869
 def gamma(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     order = np.sign(scores[y, None] - scores[~y])
     net, untied = ((weights[:, y] @ each * weights[:, ~y]).sum(1) for each in (order, np.abs(order)))
@@ -126,7 +126,7 @@ def _rows(t: pd.DataFrame, settings: CommonOptions) -> Iterator[Row]:
     gain = recall["restudy by judgment"] - recall["restudy by random"]
     yield claim("learning", "Restudy by judgment beats random restudy", "recall_difference", gain, n, reason)
 
-
+# %% ../../../nbs/4_self_knowledge/metacognition/learning.ipynb #b13077fa
 @stage(
     "learning",
     reads=[
