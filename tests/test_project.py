@@ -37,7 +37,7 @@ def test_a_stage_has_just_the_three_parameters(name):
 
 
 def test_imports_point_one_way():
-    rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "self_knowledge": 2, "results": 3, "run": 4}
+    rank = {"core": 0, "atlas": 1, "pathology": 2, "human": 2, "self_knowledge": 2, "beyond": 3, "results": 4, "run": 5}
     for path, text in sources(ROOT / "ncm_lib").items():
         if (own := path.parts[0]) in rank:
             imported = set(re.findall(rf"from (?:ncm_lib\.|\.{{{len(path.parts)}}})(\w+)\.", text)) - {own}

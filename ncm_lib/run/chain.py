@@ -35,14 +35,15 @@ from .kernels import Kernel, side_by_side
 from .publishing import refuse_foreign_run
 from .stages import STAGES
 
-# %% ../../nbs/6_run/61_chain.ipynb #b046bfbd
+# %% ../../nbs/6_run/61_chain.ipynb #e265f351
 def named_stages(names: Sequence[str], job: Job) -> list[str]:
     "The stages that these names stand for."
     stages = job.store.stages
     meaning = {alias: [name] for name, each in stages.items() for alias in (name, Path(each.notebook).name)}
     for part in {Path(each.notebook).parts[0] for each in stages.values()}:
-        members = [name for name, each in stages.items() if each.notebook.startswith(part) and not each.on_request]
-        meaning[part] = meaning[part.split("_", 1)[-1]] = members
+        members = [name for name, each in stages.items() if each.notebook.startswith(part)]
+        usual = [name for name in members if not stages[name].on_request]
+        meaning[part] = meaning[part.split("_", 1)[-1]] = usual or members
     unnumbered = {name: re.sub(r"^\d\d[a-z]?_", "", name) for name in names}  # as in 14a_stability
     meaning |= {
         "25_figures": ["pathology_figures"],

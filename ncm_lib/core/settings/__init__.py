@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'NcmError', 'check_name', 'has_gpu', 'load_settings']
 
-# %% ../../../nbs/0_core/settings/settings.ipynb #90d192c6
+# %% ../../../nbs/0_core/settings/settings.ipynb #e8e18e53
 import configparser
 import importlib
 import shlex
@@ -18,6 +18,12 @@ import pydantic
 
 from ..project import outdated_copy, shipped_folder, working_project
 from .atlas import AtlasOptions
+from .beyond.any_paradigm import ParadigmSearchOptions
+from .beyond.bases import BasisOptions
+from .beyond.causal import CausalOptions
+from .beyond.diff import DiffOptions
+from .beyond.pictures import PictureOptions
+from .beyond.training import TrainingOptions
 from .errors import NcmError, check_name
 from .human import ChoiceOptions, CortexOptions
 from .pathology import PathologyOptions
@@ -26,7 +32,7 @@ from .self_knowledge import CodeProbeOptions, IntrospectionOptions, Metacognitio
 
 _all_ = ["NcmError", "check_name", "has_gpu", "load_settings"]  # users import from here
 
-# %% ../../../nbs/0_core/settings/settings.ipynb #f203bf02
+# %% ../../../nbs/0_core/settings/settings.ipynb #91477567
 class Settings(
     AtlasOptions,
     PathologyOptions,
@@ -36,6 +42,12 @@ class Settings(
     IntrospectionOptions,
     CodeProbeOptions,
     ResultOptions,
+    DiffOptions,
+    CausalOptions,
+    TrainingOptions,
+    BasisOptions,
+    PictureOptions,
+    ParadigmSearchOptions,
     frozen=True,
 ):
     "One run's settings. Build it with `load_settings`."

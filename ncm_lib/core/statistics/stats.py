@@ -61,17 +61,19 @@ def null_band(draws: ArrayLike) -> Estimate:
     low, high = np.quantile(x, [0.025, 0.975])
     return Estimate(x.mean(), low, high, len(x))
 
-# %% ../../../nbs/0_core/statistics/stats.ipynb #ae640077
+# %% ../../../nbs/0_core/statistics/stats.ipynb #e6a81d23
 def permutation_p(observed: float, draws: ArrayLike) -> float:
     "The one-sided chance of a null draw at least as large as `observed`."
     null = np.asarray(draws)
     return float((1 + (null >= observed).sum()) / (1 + len(null))) if np.isfinite(observed) else np.nan
 
 
-def verdict(difference: Estimate) -> str:
-    "What an interval says about the claim that a difference is positive."
+def verdict(difference: Estimate, margin: float = 0) -> str:
+    "What an interval says about the claim that a difference is positive. One smaller than `margin` does not matter."
     if not np.isfinite(difference.low):
         return "not testable"
+    if -margin < difference.low and difference.high < margin:
+        return "no difference"
     return "supported" if difference.low > 0 else "contradicted" if difference.high < 0 else "inconclusive"
 
 # %% ../../../nbs/0_core/statistics/stats.ipynb #87f0aa8a
@@ -88,7 +90,7 @@ def spearman(a: ArrayLike, b: ArrayLike) -> float:
     "Spearman's correlation, or NaN."
     return stats.spearmanr(a, b).statistic if np.ptp(a) > 0 and np.ptp(b) > 0 else np.nan
 
-# %% ../../../nbs/0_core/statistics/stats.ipynb #f7c5e069
+# %% ../../../nbs/0_core/statistics/stats.ipynb #3b699bcf
 _BATTERIES = {"builtin": "built-in battery (generated items)", "public": "public battery"}
 
 
@@ -108,6 +110,11 @@ def row(method: str, metric: str, estimate: Estimate | float, /, **extra: Any) -
     "One row of a result table."
     estimate = estimate if isinstance(estimate, Estimate) else Estimate(float(estimate))
     return {"method": method, "metric": metric, **estimate._asdict(), **extra}
+
+
+def lead_row(method: str, metric: str, lead: Estimate, control: str, control_value: float, **extra: Any) -> dict:
+    "A row for the paired lead of `method` over `control`, whose own score on `metric` is `control_value`."
+    return row(method, f"{metric}_lead", lead, control=control, control_value=control_value, **extra)
 
 
 def short_name(name: str) -> str:
