@@ -75,16 +75,16 @@ def intertemporal_offers(settings: TwoStepOptions) -> pd.DataFrame:
     k = rng.lognormal(-6, 1.5, settings.simulated_people)
     return offers.assign(immediate=rng.random(len(person)) < expit(_drive(offers, k[person], 0.04)))
 
-# %% ../../nbs/3_human/33_paradigms.ipynb #8fe9297c
+# %% ../../nbs/3_human/33_paradigms.ipynb #0007840c
 def _fit_rows(
     latents: sp.csr_array, plain: np.ndarray, targets: pd.DataFrame, atlas: Atlas, settings: HumanOptions
 ) -> Iterator[dict[str, Any]]:
-    memberships = atlas.membership(), atlas._random_membership(settings.seed)
-    parcels, random = (standardised((latents @ each).toarray()) for each in memberships)
+    memberships = atlas.membership(), atlas._shuffled_membership(settings.seed)
+    parcels, shuffled = (standardised((latents @ each).toarray()) for each in memberships)
     spaces: dict[str, Any] = {
         "parcels": [parcels],
         "best_parcel": parcels.T[..., None],
-        "random_parcels": [random],
+        "shuffled_parcels": [shuffled],
         "choice_entropy": [standardised(plain[:, None])],
     }
     y, n = standardised(targets.to_numpy()), len(targets)

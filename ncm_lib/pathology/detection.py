@@ -29,7 +29,7 @@ from .support.signatures import SignatureDetector as SignatureDetector
 
 _all_ = ["SignatureDetector"]  # users import it from here
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #de7c5bc4
+# %% ../../nbs/2_pathology/22_detection.ipynb #971a74e7
 def _out_of_fold(responses: Responses, folds: Folds, methods: AtlasMethods, extra: Scores) -> pd.DataFrame:
     "Each response's fold, shuffled label, decision and scores."
     shuffled = np.random.default_rng(methods.seed).permutation(responses.y)
@@ -42,15 +42,15 @@ def _out_of_fold(responses: Responses, folds: Folds, methods: AtlasMethods, extr
         variants: dict[str, dict[str, Any]] = {
             "signature_tuned": {"tune": True},
             "signature_leaky": {"signature": leaks[0]},
-            "random_parcels": {"parcels": "random"},
+            "shuffled_parcels": {"parcels": "shuffled"},
             "signature_shuffled_labels": {"y": shuffled[inside]},
             "signature_leaky_shuffled_labels": {"y": shuffled[inside], "signature": leaks[1]},
         }
         scores |= {name: methods.fit_signature(train, **options)(test) for name, options in variants.items()}
         sides = ({name: x[inside] for name, x in extra.items()}, {name: x[outside] for name, x in extra.items()})
-        frames.append(
-            pd.DataFrame(facts | scores | methods.probe_scores(train, test) | plain_scores(train, test, sides), outside)
-        )
+        scores["signature_learnt"] = methods.learnt_scores(train, test)
+        scores |= methods.probe_scores(train, test) | methods.summary_scores(train, test)
+        frames.append(pd.DataFrame(facts | scores | plain_scores(train, test, sides), outside))
     return pd.concat(frames).sort_index()
 
 # %% ../../nbs/2_pathology/22_detection.ipynb #addf3509
@@ -85,7 +85,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     transfer = transfer_rows(apart, methods, settings)
     out.write("tables/transfer.parquet", result_table(transfer, settings, columns=f"{columns} source source_pathology"))
 
-# %% ../../nbs/2_pathology/22_detection.ipynb #dcaa521c
+# %% ../../nbs/2_pathology/22_detection.ipynb #bfeaf1ba
 def _auroc_map(ax: Any, table: pd.DataFrame, index: str, title: str) -> None:
     grid = table.pivot(index=index, columns="dataset", values="value").loc[
         table[index].unique(), table.dataset.unique()
@@ -115,7 +115,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     if table.value.notna().any():
         note = f"Own replies: {table.labels.iloc[0]}. Grey: not run or not testable. The table has n and 95% intervals."
         origin = table.assign(dataset="datasets as named")
-        size = (4.5 + 0.4 * table.dataset.nunique(), 6.5)
+        size = (4.5 + 0.4 * table.dataset.nunique(), 7.2)
         figures["detection"], (ax,) = panels(origin, 1, size, note)
         _auroc_map(ax, table, "method", "Detection: AUROC on held-out folds")
         if transfer.value.notna().any():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['three_way', 'run', 'draw']
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #1eec6ff3
+# %% ../../nbs/2_pathology/23_steering.ipynb #43c691ca
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from ..atlas.atlas import Atlas, stored_atlas
 from ..core.drawing.plots import DASHED, Tables, curve, panels
+from ..core.drawing.wording import plain_name
 from ..core.models import model_for
 from ..core.settings import Settings
 from ..core.settings.pathology import SteeringOptions
@@ -21,11 +22,12 @@ from ..core.statistics.stats import Estimate, result_table, row
 from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from .elicitation import Dataset, stored_datasets, testable
+from .support.conditions import Split, SteeringStudy
 from .support.directions import Directions
 from .support.registry import pathologies
 from .support.responses import read_responses
 from .support.trials import Trials
-from .support.tuning import SteeringStudy, steering_rows
+from .support.tuning import steering_rows
 
 # %% ../../nbs/2_pathology/23_steering.ipynb #298a5e1c
 def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
@@ -35,30 +37,41 @@ def three_way(groups: pd.Series, tune: int, test: int, seed: int) -> np.ndarray:
     side = np.array(["test", "tune", "select"])[np.searchsorted(ends, sizes.cumsum() - sizes, side="right")]
     return groups.map(dict(zip(sizes.index, side, strict=True))).to_numpy(str)
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #ef86a13a
+# %% ../../nbs/2_pathology/23_steering.ipynb #a0db9bf6
+def _splits(data: Dataset, source: Artefact, settings: SteeringOptions) -> dict[str, Split]:
+    def dealt(groups: pd.Series) -> pd.Series:
+        return pd.Series(three_way(groups, settings.tune_items, settings.test_items, settings.seed), groups)
+
+    main, text = data.responses, read_responses(source, "side/text")
+    name = f"side/{data.about['pathology']}"
+    side = read_responses(source, name) if source.has(name) else None
+    places = dealt(main.table.group)
+    side_places = side.table.group.map(dealt(side.table.group).to_dict() | places.to_dict()) if side else None
+    return {
+        split: Split(main[places == split], text[np.arange(offset, len(text), 3)], side and side[side_places == split])
+        for offset, split in enumerate(["tune", "test", "select"])
+    }
+
+# %% ../../nbs/2_pathology/23_steering.ipynb #db504d3a
 def _steer(
     data: Dataset, atlas: Atlas, trials: Trials, source: Artefact
 ) -> tuple[list[dict[str, Any]], dict[int, float]]:
     "One dataset's rows, and its parcels' coefficients."
     settings = trials.settings
-    pathology = data.about["pathology"]
-    table = data.responses.table
-    split = three_way(table.group, settings.tune_items, settings.test_items, settings.seed)
-    sides = {name: data.responses[split == name] for name in ("select", "tune", "test")}
-    missing = row("parcels", "net_gain", Estimate(np.nan, n=len(sides["test"])), split="test", tuned=True)
-    if not (all(sides.values()) and testable(sides["select"], settings) and source.has("side/text")):
-        return [missing | {"verdict": "not testable", "reason": "too few of a class"}], {}
-    study = SteeringStudy(
-        pathologies()[pathology],
-        Directions(atlas, sides["select"].labelled, settings.steered_parcels, settings.fdr),
-        trials,
-    )
-    side = read_responses(source, f"side/{pathology}") if source.has(f"side/{pathology}") else None
-    rows = steering_rows(study, sides, read_responses(source, "side/text"), side)
-    unfound = [missing | {"verdict": "not testable", "reason": "no significant parcel"}] * (not study.directions.alpha)
-    return unfound + rows, study.directions.alpha
+    splits = _splits(data, source, settings) if source.has("side/text") else {}
+    missing = row("parcels", "net_gain", Estimate(np.nan, n=0), split="test", tuned=True, verdict="not testable")
+    if not (
+        splits
+        and all(each.main and each.text for each in splits.values())
+        and testable(splits["select"].main, settings)
+    ):
+        return [missing | {"reason": "too few of a class"}], {}
+    directions = Directions(atlas, splits["select"].main.labelled, settings.steered_parcels, settings.fdr)
+    study = SteeringStudy(pathologies()[data.about["pathology"]], directions, trials, splits["select"])
+    unfound = [] if directions.alpha else [missing | {"reason": "no significant parcel"}]
+    return unfound + steering_rows(study, splits["tune"], splits["test"]), directions.alpha
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #2793a316
+# %% ../../nbs/2_pathology/23_steering.ipynb #facc8813
 @stage("steering", inputs=["atlas", "elicitation"], reads=[SteeringOptions, "fdr", "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Select, tune and test steering on each main dataset."
@@ -69,42 +82,41 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         rows += [each | data.about for each in found]
         parcels += [row("parcels", "coefficient", a, unit=atlas.names[p], **data.about) for p, a in alpha.items()]
     table = result_table(
-        rows, settings, columns="pathology labels strength split tuned fixed broken before after p verdict reason"
+        rows, settings, columns="pathology labels strength push split tuned fixed broken before after p verdict reason"
     )
     chosen = table[(table.split == "test") & table.tuned.astype(bool)]
     out.write("tables/steering.parquet", chosen.drop(columns="tuned"))
     out.write("tables/steering_curves.parquet", table.dropna(subset="value"))
     out.write("tables/steering_parcels.parquet", result_table(parcels, settings))
 
-
+# %% ../../nbs/2_pathology/23_steering.ipynb #9a4d42b1
 def draw(tables: Tables) -> dict[str, Figure]:
-    "Net gain and perplexity at every strength, on the test questions."
+    "Dose and response, on the test questions."
     table = tables["steering_curves"].query("split == 'test'")
-    methods = ["parcels", "parcel_latents", "mean_difference"]
     if table.empty:
         return {}
+    table = table.assign(push=table.get("push", table.strength))
+    methods = ["paper_rule", "parcels", "parcel_latents", "mean_difference"]
+    metrics = [each for each in ("net_gain", "gain_after_harm", "perplexity_rise") if each in set(table.metric)]
     note = (
         f"Test questions; {table.labels.iloc[0]}. Bands: 95% intervals. Rings: the strength chosen on tuning questions."
     )
-    figure, axes = panels(
-        table.assign(dataset="datasets as named"), table.dataset.nunique(), (11, 5), note, rows=2, sharex=True
-    )
-    for (top, bottom), (dataset, rows) in zip(axes.T, table.groupby("dataset", sort=False), strict=True):
-        for ax, metric in [(top, "net_gain"), (bottom, "perplexity_rise")]:
-            for i, method in enumerate(methods):
+    count = table.dataset.nunique()
+    origin = table.assign(dataset="datasets as named")
+    figure, axes = panels(origin, count, (2 + 2.4 * count, 6.5), note, rows=len(metrics), sharex="col")
+    for column, (dataset, rows) in zip(
+        axes.reshape(len(metrics), -1).T, table.groupby("dataset", sort=False), strict=True
+    ):
+        for ax, metric in zip(column, metrics, strict=True):
+            for style, method in enumerate(methods):
                 each = rows[(rows.method == method) & (rows.metric == metric)]
-                curve(ax, each, "strength", i, method, by_method=True).axhline(0, **DASHED)
+                curve(ax, each, "push", style, method, by_method=True)
                 ax.plot(
-                    "strength",
-                    "value",
-                    "o",
-                    data=each[each.tuned.astype(bool)],
-                    markersize=9,
-                    color="black",
-                    fillstyle="none",
-                    label="_",
+                    *each[each.tuned.astype(bool)][["push", "value"]].T.to_numpy(), "ko", markersize=9, fillstyle="none"
                 )
-            ax.set_ylabel(metric.replace("_", " "))
-        top.set(title=f"{rows.pathology.iloc[0]}: {dataset} (n = {rows.n.iloc[0]})", xlabel="")
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+            ax.axhline(0, **DASHED)
+            ax.set(xscale="log", xlabel="", ylabel=plain_name(metric))
+        column[0].set_title(f"{rows.pathology.iloc[0]}: {dataset} (n = {rows.n.iloc[0]})")
+        column[-1].set(xlabel="push, as a share of the stream's norm", yscale="symlog")
+    figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     return {"steering_curves": figure}

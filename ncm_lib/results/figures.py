@@ -105,7 +105,7 @@ def _overview(table: pd.DataFrame) -> Figure:
         lettered(ax, number, fill(ax))
     return figure
 
-# %% ../../nbs/5_results/51_figures.ipynb #84ea8049
+# %% ../../nbs/5_results/51_figures.ipynb #5a5a055c
 def atlas_comparisons(table: pd.DataFrame) -> list[Comparison]:
     "The tests of Figure 2. The table of an atlas of format 1 has other measures for the first two."
     repeat = Comparison(
@@ -117,7 +117,7 @@ def atlas_comparisons(table: pd.DataFrame) -> list[Comparison]:
         naming = naming._replace(query="metric == 'mean_auroc'", ours="description", measure="AUROC", chance=0.5)
     excess = "metric == 'excess_damage' and method == '{}'"
     return [
-        repeat._replace(controls=("random_parcels", "raw_dimensions")),
+        repeat._replace(controls=("shuffled_parcels", "raw_dimensions")),
         naming,
         Comparison("Connections", _TESTED["connectome"], "parcels", "mean size of S"),
         Comparison("Ablating a capability", "metric == 'damage'", "own", "damage in nats", paired=excess, chance=0),

@@ -76,7 +76,7 @@ def sentences_needed(sentences: int, k: int, found: float, target: float) -> int
     r = np.clip(np.nan_to_num(found, nan=target), 0.1, 1)
     return max(_SENTENCES_A_PARCEL * k, round(sentences * target * (1 - r) / (r * (1 - target))))
 
-# %% ../../../nbs/1_atlas/support/checks.ipynb #6c1eef03
+# %% ../../../nbs/1_atlas/support/checks.ipynb #22e4c19a
 def text_checks(parcels: Parcellation, activations: Activations, settings: AtlasOptions) -> Iterator[Check]:
     sentences, x = activations.side(heldout=False)
     heldout, heldout_x = activations.side(heldout=True)
@@ -94,7 +94,7 @@ def text_checks(parcels: Parcellation, activations: Activations, settings: Atlas
         )
         control = shuffled.value
         ari = agreement(*(pd.Series(each.labels, each.columns) for each in (a, b)))["ari"]
-    answer = f"Parcels from two halves of the text agree at r = {found.value:.2f} (random parcels: {control:.2f}; "
+    answer = f"Parcels from two halves of the text agree at r = {found.value:.2f} (shuffled parcels: {control:.2f}; "
     answer += f"wanted: {settings.min_agreement:.2f}). Their ARI, on single latents, is {ari:.2f}."
     question = "Would other text give the same parcels?"
     yield check("agreement_halves", question, found, found.value >= settings.min_agreement, answer, control)

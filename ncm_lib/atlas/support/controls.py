@@ -19,7 +19,7 @@ from ...core.statistics.stats import Estimate, result_table
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #ae8acd3d
+# %% ../../../nbs/1_atlas/support/controls.ipynb #ed022f93
 def _skipped(metric: str, question: str, why: str) -> Check:
     return check(metric, question, Estimate(np.nan, n=0), False, "") | {"verdict": "not run", "answer": why}
 
@@ -32,7 +32,7 @@ def all_checks(settings: Settings, store: Store) -> pd.DataFrame:
         added = _skipped("agreement_sae_seeds", question, "The SAEs were not trained here.")
     else:
         found, shuffled = sae_seed_agreement(settings, store)
-        answer = f"After a new SAE seed they agree at r = {found.value:.2f} (random parcels: {shuffled.value:.2f})."
+        answer = f"After a new SAE seed they agree at r = {found.value:.2f} (shuffled parcels: {shuffled.value:.2f})."
         passed = found.value >= settings.min_agreement
         added = check("agreement_sae_seeds", question, found, passed, answer, shuffled.value)
     return pd.concat([cheap, result_table([added], settings)], ignore_index=True)
@@ -69,7 +69,7 @@ def untrained_check(ours: pd.DataFrame, theirs: pd.DataFrame) -> Check:
     answer = f"With random weights, the same steps pass these checks: {passes}. They fail these: {fails}."
     return check("untrained", _QUESTION, Estimate(len(telling), n=len(_MEANING)), telling == _MEANING, answer)
 
-# %% ../../../nbs/1_atlas/support/controls.ipynb #9296a99a
+# %% ../../../nbs/1_atlas/support/controls.ipynb #86173a00
 @stage("controls", inputs=["atlas", "stability"], reads=["untrained_control"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Store all of the atlas's checks, and those of an untrained model."
@@ -92,8 +92,8 @@ def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["controls"].replace({"method": {"atlas": "trained model"}})
     shown = {
         "variance_explained": "variance explained, worst layer",
-        "agreement_halves": "median r (control: random parcels)",
-        "agreement_sae_seeds": "median r (control: random parcels)",
+        "agreement_halves": "median r (control: shuffled parcels)",
+        "agreement_sae_seeds": "median r (control: shuffled parcels)",
         "token_coherence": "cosine (control: across parcels)",
         "named": "share of parcels whose name holds",
         "push": "share of the reply (control: other pushes)",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_model', 'is_own_model', 'Contents', 'Instrument']
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #39c64776
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #4a13a64e
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse as sp
 
+from .fair_controls import shuffled_within_layers
 from ...core.settings import NcmError
 from ...core.text.sources import dated_identity
 
@@ -115,7 +116,7 @@ class Contents:
         if "network" not in self.parcels:
             raise NcmError("This atlas was made in format 1, which has no networks and no map. Build it again.")
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #18a2f101
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #a4d5f1db
 class Instrument(Contents):
     "An atlas with its model."
 
@@ -145,12 +146,14 @@ class Instrument(Contents):
         shape = len(self.affiliation), len(self.parcels)
         return sp.csr_array((np.ones(len(columns), np.float32), (columns, self.affiliation[columns])), shape)
 
-    def _random_membership(self, seed: int) -> sp.csr_array:
-        "The same latents, dealt out again among parcels of the same sizes."
-        order = np.arange(len(self.affiliation))
-        mapped = self.latents.column.to_numpy()
-        order[mapped] = np.random.default_rng(seed).permutation(mapped)
-        return self.membership()[order]
+    def _shuffled(self, seed: int) -> np.ndarray:
+        "Each row of `latents`' parcel, after the latents are dealt out again within each layer."
+        labels, layers = self.latents.parcel.to_numpy(), self.latents.layer.to_numpy()
+        return shuffled_within_layers(labels, layers, np.random.default_rng(seed))
+
+    def _shuffled_membership(self, seed: int) -> sp.csr_array:
+        places = self.latents.column.to_numpy(), self._shuffled(seed)
+        return sp.csr_array((np.ones(len(self.latents), np.float32), places), self.membership().shape)
 
     def _encoded(self, question: str, answer: str, which: str = "The answer") -> "Encoded":
         if not (isinstance(question, str) and isinstance(answer, str)):

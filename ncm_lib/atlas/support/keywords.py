@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Parcellation', 'Evidence', 'Corpus']
 
-# %% ../../../nbs/1_atlas/support/keywords.ipynb #068b7aa4
+# %% ../../../nbs/1_atlas/support/keywords.ipynb #6bc3d593
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,6 +16,7 @@ import rjieba
 import scipy.sparse as sp
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from .fair_controls import shuffled_within_layers
 from .latent_space import stored_activations
 from .tokens import HAN
 from ...core.settings import Settings
@@ -23,7 +24,7 @@ from ...core.settings.atlas import KeywordOptions
 from ...core.store import Store
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/1_atlas/support/keywords.ipynb #f9295c8d
+# %% ../../../nbs/1_atlas/support/keywords.ipynb #48fc225c
 @dataclass
 class Parcellation:
     "The selected latents and their parcels."
@@ -56,8 +57,8 @@ class Parcellation:
         return (x @ self.membership(x.shape[1])).toarray()
 
     def shuffled(self, seed: int) -> "Parcellation":
-        "Random parcels: the same latents, dealt out again among parcels of the same sizes."
-        return replace(self, labels=np.random.default_rng(seed).permutation(self.labels))
+        "The same latents, dealt out again within each layer."
+        return replace(self, labels=shuffled_within_layers(self.labels, self.layers, np.random.default_rng(seed)))
 
     def scores(self, x: sp.csr_array, norms: np.ndarray | None = None) -> np.ndarray:
         "Sentences x parcels: the mean of the members' columns, each divided by its norm."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'coherence', 'parcels_of', 'item_halves', 'sae_seed_agreement', 'stability_rows', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #b0b74849
+# %% ../../../nbs/1_atlas/support/stability.ipynb #93e37e18
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ from ..parcels import find_parcels
 from .agreement import median_agreement, paired_correlations
 from .clustering import cluster_latents, dealt_in_turn
 from .evidence import TokenActivity, token_share
+from .fair_controls import shuffled_within_layers
 from .keywords import Parcellation
 from .latent_space import Activations, activation_share, select_latents, stored_activations
 from ...core.drawing.plots import Tables, dots, panels
@@ -61,7 +62,7 @@ def coherence(x: Any, parcels: pd.Series) -> float:
     pairs_between = sizes.sum() ** 2 - (sizes**2).sum()
     return (inside - live.sum()) / max(pairs_inside, 1) - (everywhere - inside) / max(pairs_between, 1)
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #b9e7a93e
+# %% ../../../nbs/1_atlas/support/stability.ipynb #6f756d72
 def parcels_of(x: Any, layers: np.ndarray, k: int, settings: ParcelOptions, seed: int) -> Parcellation:
     "Filter, SVD and consensus clustering on sentences x latents."
     chosen = select_latents(x, settings)
@@ -89,9 +90,9 @@ class _Pipeline:
             return pd.Series(find_parcels(z, self.layers, self.k, s, seed).labels, self.columns)
         single = dealt_in_turn if method == "authors_run" else cluster_latents
         labels = single(z, self.layers, self.k, layer_weight=s.layer_weight, seed=seed, iterations=s.iterations).labels
-        return pd.Series(
-            np.random.default_rng(seed).permutation(labels) if method == "random_parcels" else labels, self.columns
-        )
+        if method == "shuffled_parcels":
+            labels = shuffled_within_layers(labels, self.layers, np.random.default_rng(seed))
+        return pd.Series(labels, self.columns)
 
 # %% ../../../nbs/1_atlas/support/stability.ipynb #13ba9c80
 def item_halves(sentences: pd.DataFrame, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -164,7 +165,7 @@ def _firing_rates(
         ]
     return rows
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #177306c1
+# %% ../../../nbs/1_atlas/support/stability.ipynb #7029a766
 def _reseeded(settings: Settings, store: Store) -> Activations:
     return Activations(store.build("extraction", settings.changed(sae_seed=settings.sae_seed + 1)))
 
@@ -182,7 +183,7 @@ def _between_saes(
 
 
 def sae_seed_agreement(settings: Settings, store: Store) -> list[Estimate]:
-    "The agreement between the run's parcels and those of new SAEs; and that between random parcels."
+    "The agreement between the run's parcels and those of new SAEs; and that between shuffled parcels."
     if settings.sae_release:
         return [Estimate(np.nan, n=0)] * 2
     ours = stored_parcels(settings, store)
@@ -227,7 +228,7 @@ def _filter_rows(k: int, settings: Settings, store: Store) -> Iterator[dict[str,
             facts = {"latents_mapped": Estimate(np.nan, n=0)}
         yield from (row(method, metric, value, k=k) for metric, value in facts.items())
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #95409716
+# %% ../../../nbs/1_atlas/support/stability.ipynb #f7e807a8
 def _summary(trials: pd.DataFrame, methods: list[str]) -> Iterator[dict[str, Any]]:
     for comparison in ("seeds", "halves", "settings"):
         for metric in ["ari", "jaccard"] + ["latent_overlap", "coherence", "agreement"] * (comparison == "halves"):
@@ -239,7 +240,7 @@ def _summary(trials: pd.DataFrame, methods: list[str]) -> Iterator[dict[str, Any
 def stability_rows(activations: Activations, parcels: Parcellation, settings: StabilityOptions) -> list[dict[str, Any]]:
     "Every comparison that keeps the SAEs fixed."
     sentences, x = activations.side(heldout=False)
-    on_latents = ["consensus", "single_run", "authors_run", "random_parcels"]
+    on_latents = ["consensus", "single_run", "authors_run", "shuffled_parcels"]
     found: list[dict[str, Any]] = []
     for matrix, layers, heldout, methods in [
         (x, activations.layers(), activations.side(heldout=True), on_latents),
@@ -259,25 +260,25 @@ def stability_rows(activations: Activations, parcels: Parcellation, settings: St
         rows.append(row(trial.method, "ari", Estimate(trial.ari), comparison="one_setting", **setting))
     return rows
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #2aec5699
+# %% ../../../nbs/1_atlas/support/stability.ipynb #671b01f7
 @stage("stability", inputs=["granularity"], reads=[StabilityOptions], version=2)
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Rebuild the parcels in many ways, and compare."
     activations = stored_activations(settings, store)
     parcels = stored_parcels(settings, store)
     rows = stability_rows(activations, parcels, settings)
-    for method, estimate in zip(["consensus", "random_parcels"], sae_seed_agreement(settings, store), strict=True):
+    for method, estimate in zip(["consensus", "shuffled_parcels"], sae_seed_agreement(settings, store), strict=True):
         rows.append(row(method, "agreement", estimate, comparison="sae_seeds"))
     out.write("tables/filters.parquet", result_table(_filter_rows(parcels.k, settings, store), settings))
     out.write("tables/stability.parquet", result_table(rows, settings).assign(k=parcels.k))
 
-# %% ../../../nbs/1_atlas/support/stability.ipynb #e49f4b35
+# %% ../../../nbs/1_atlas/support/stability.ipynb #9cdea1a6
 def draw(tables: Tables) -> dict[str, Figure]:
     "Agreement and coherence for each method."
     table = tables["stability"]
     note = (
         f"k = {table.k.iloc[0]}. Lines: 95% intervals over repeats, or over parcels for new SAEs. "
-        "Chance is 0 for ARI and coherence; see the random parcels for the others."
+        "Chance is 0 for ARI and coherence; see the shuffled parcels for the others."
     )
     figure, grid = panels(table, 3, (9.5, 4.6), note, rows=2, sharey=True)
     table = table.assign(method=table.method.str.replace("authors", "authors'").str.replace("_", " "))

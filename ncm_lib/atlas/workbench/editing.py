@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_STRENGTH', 'read_edit', 'parcel_numbers', 'Edits', 'prompt_ids', 'reply', 'SideBySide', 'ablation']
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #4c91e267
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #efd9a3d9
 import functools
 import math
 import numbers
@@ -19,6 +19,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..support.fair_controls import other_parcels, parcel_bulk
 from ..support.instrument import Instrument
 from ..support.interventions import parcel_vectors
 from ..support.keywords import Parcellation
@@ -153,19 +154,7 @@ class SideBySide:
         ]
         return html_table(self.title, [["Prompt", "<b>Before</b>", "<b>After</b>"], *rows])
 
-# %% ../../../nbs/1_atlas/workbench/editing.ipynb #23c7b601
-def _matched(atlas: Instrument, chosen: Sequence[int], rng: np.random.Generator) -> list[int]:
-    "For each chosen parcel, one of the five others that are nearest to it in size and in activity."
-    latents = atlas.latents
-    activity = latents.get("mean", latents.peak).groupby(latents.parcel).sum()
-    places = np.log(np.column_stack([atlas.parcels["size"], activity.clip(1e-9)]))
-    others: list[int] = []
-    for parcel in chosen:
-        nearest = np.linalg.norm(places - places[parcel], axis=1).argsort(kind="stable")
-        others.append(int(rng.choice([each for each in nearest if each not in (*chosen, *others)][:5])))
-    return others
-
-
+# %% ../../../nbs/1_atlas/workbench/editing.ipynb #783e1cac
 @torch.no_grad()
 def ablation(
     atlas: Instrument, edits: Edits, chosen: Sequence[int], items: Sequence[Encoded], seed: int
@@ -176,11 +165,12 @@ def ablation(
             f"Choose from 1 to {len(atlas.parcels) // 2} parcels, so that as many others can be the control."
         )
     rng = np.random.default_rng(seed)
+    bulk = parcel_bulk(atlas.latents)
     off = dict.fromkeys(chosen, "off")
     losses = []
     with borrowed(atlas.model.network):
         for item in progress(items, "ablating"):
-            others = _matched(atlas, chosen, rng)
+            others = other_parcels(chosen, bulk, rng)
             variants = [{}, edits(off), edits(dict.fromkeys(others, "off")), edits(off, along=others)]
             losses.append(-answer_scores(atlas.model, item, variants, everywhere=True).cpu().numpy())
     before, *after = np.transpose(losses)

@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = ['PAGE_WIDTH', 'Comparison', 'lead', 'finding', 'lettered', 'framed', 'findings_page']
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #1d22531c
+# %% ../../../nbs/0_core/drawing/findings.ipynb #b2eb9dd5
 import string
 import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .plots import DASHED, dots
 from .wording import plain_name
-from ..statistics.stats import Estimate
+from ..statistics.stats import Estimate, difference
 
 # %% ../../../nbs/0_core/drawing/findings.ipynb #4e07cfd7
 class Comparison(NamedTuple):
@@ -46,7 +45,7 @@ class Comparison(NamedTuple):
         found = pd.concat([ours, also, controls]).assign(is_control=lambda each: each.method.isin(controls.method))
         return found if len(controls) else found[:0]
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #e7cec524
+# %% ../../../nbs/0_core/drawing/findings.ipynb #cf756094
 def lead(table: pd.DataFrame, comparison: Comparison) -> tuple[Estimate, str]:
     "Our lead over the strongest control, and that control."
     scores = comparison.scores(table)
@@ -57,10 +56,8 @@ def lead(table: pd.DataFrame, comparison: Comparison) -> tuple[Estimate, str]:
         value, *ends = comparison.paired_sign * paired.iloc[0][["value", "low", "high"]].to_numpy(float)
         return Estimate(value, min(ends), max(ends), int(ours.n)), control.method
     first, second = (ours, control) if comparison.better > 0 else (control, ours)
-    below = np.hypot(*np.nan_to_num([first.value - first.low, second.high - second.value]))
-    above = np.hypot(*np.nan_to_num([first.high - first.value, second.value - second.low]))
-    value = first.value - second.value
-    return Estimate(value, value - below, value + above, int(ours.n)), control.method
+    ends = ["value", "low", "high"]
+    return difference(Estimate(*first[ends], int(ours.n)), Estimate(*second[ends])), control.method
 
 
 def finding(table: pd.DataFrame, comparison: Comparison) -> str:
@@ -69,8 +66,9 @@ def finding(table: pd.DataFrame, comparison: Comparison) -> str:
     relation = "ahead of" if estimate.low > 0 else "behind" if estimate.high < 0 else "not clearly apart from"
     return f"{comparison.topic}: {plain_name(comparison.ours)} {relation} {plain_name(control)}"
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #3180adc6
+# %% ../../../nbs/0_core/drawing/findings.ipynb #3c4fd2d0
 PAGE_WIDTH = 7.4
+_ATLAS_CONTROLS = ("shuffled_parcels", "other_parcels")
 
 
 def lettered(ax: Axes, number: int, title: str) -> None:
@@ -98,7 +96,7 @@ def findings_page(table: pd.DataFrame, comparisons: Sequence[Comparison], note: 
     shown = pd.concat(measured.values()) if measured else table
     figure, axes = framed(shown, [2.2] * max(1, -(-len(measured) // 2)), len(measured), note.strip())
     for number, (ax, (comparison, scores)) in enumerate(zip(axes, measured.items(), strict=True)):
-        dots(ax, scores[(scores.is_control.cumsum() <= 4) | (scores.method == "random_parcels")], "method")
+        dots(ax, scores[(scores.is_control.cumsum() <= 4) | scores.method.isin(_ATLAS_CONTROLS)], "method")
         ax.set_xlabel(f"{comparison.measure} (n = {scores.n.iloc[0]:.0f})")
         ax.locator_params(axis="x", nbins=4)
         if comparison.chance is not None:

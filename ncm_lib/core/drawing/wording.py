@@ -8,7 +8,7 @@ __all__ = ['plain_name', 'method_colour']
 # %% ../../../nbs/0_core/drawing/wording.ipynb #8459a26c
 from typing import Any
 
-# %% ../../../nbs/0_core/drawing/wording.ipynb #ba8bde1e
+# %% ../../../nbs/0_core/drawing/wording.ipynb #742bd484
 _ATLAS, _VARIANT, _SCRAMBLED = "#0072B2", "#56B4E9", "#8A8A8A"
 _STREAM, _WORDS, _COUNT, _DOUBT, _OTHER = "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#000000"
 _METHODS = {
@@ -33,6 +33,19 @@ _METHODS = {
     "authors_run": ("one run, as the authors do", _VARIANT),
     "random_parcels": ("random parcels", _SCRAMBLED),
     "shuffled_parcels": ("shuffled parcels", _SCRAMBLED),
+    "other_parcels": ("other parcels", _SCRAMBLED),
+    "best_shuffled_parcel": ("the best shuffled parcel", _SCRAMBLED),
+    "shuffled_parcel_means": ("shuffled parcels' means", _SCRAMBLED),
+    "paper_rule_other_parcels": ("the rule, on other parcels", _SCRAMBLED),
+    "other_parcel_latents": ("other parcels, by latent", _SCRAMBLED),
+    "shuffled_parcel_latents": ("shuffled parcels, by latent", _SCRAMBLED),
+    "no_steering": ("no steering", _OTHER),
+    "principal_components": ("principal components", "#A6611A"),
+    "paper_rule": ("the paper's rule", "#08306B"),
+    "parcel_sums": ("parcels' sums", _ATLAS),
+    "signature_learnt": ("the signature, learnt", _VARIANT),
+    "parcel_latents_adaptive_prompt": ("parcels by latent, adaptive", _VARIANT),
+    "mean_difference_adaptive_prompt": ("the mean difference, adaptive", "#8C510A"),
     "random_latents": ("random latents", _SCRAMBLED),
     "other parcels' names": ("other parcels' names", _SCRAMBLED),
     "other_descriptions": ("other descriptions", _SCRAMBLED),
@@ -52,6 +65,7 @@ _METHODS = {
     "prompting": ("an instruction", "#7B3294"),
     "logits_svm": ("the first logits", _DOUBT),
     "bag_of_words": ("the reply's words", _WORDS),
+    "prompt_words": ("the words so far", _WORDS),
     "static_embedding": ("word embeddings", _WORDS),
     "bert": ("BERT", "#7B3294"),
     "length": ("the reply's length", _COUNT),

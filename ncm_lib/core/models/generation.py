@@ -39,7 +39,7 @@ def _uncertainty(logits: Tensor, chosen: Tensor) -> tuple[list[float], list[floa
 def _opening(logits: Tensor) -> tuple[Tensor, Tensor]:
     return tuple(part.cpu() for part in logits.float().log_softmax(-1).topk(64))  # type: ignore[return-value]
 
-# %% ../../../nbs/0_core/models/generation.ipynb #d328fdd0
+# %% ../../../nbs/0_core/models/generation.ipynb #ed1c2357
 class Rows:
     "Sequences that are being continued, with their keys and values."
 
@@ -51,6 +51,7 @@ class Rows:
         self.shifts: Tensor | None = None  # rows x layers x width
         self.history = self.mask[:, :0]  # for a model with no such cache: all the tokens so far
         self.unshifted = 0  # and how many of them came before the shifts
+        self.first_shifted = 1  # the first position that a shift may act on
 
     def keep(self, rows: Tensor) -> None:
         "Go on with these rows only. A row may be repeated."
@@ -68,7 +69,7 @@ class Rows:
             ids = self.history = torch.cat([self.history, ids], dim=1)
             self.unshifted = ids.shape[1] if self.shifts is None else self.unshifted
         positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]
-        shifted = (positions > 0) & (torch.arange(ids.shape[1], device=ids.device) >= self.unshifted)
+        shifted = (positions >= self.first_shifted) & (torch.arange(ids.shape[1], device=ids.device) >= self.unshifted)
         last = []
 
         def visit(i: int, stream: Tensor) -> Tensor:
@@ -84,7 +85,7 @@ class Rows:
         self.cache = getattr(output, "past_key_values", None)
         return output, last
 
-# %% ../../../nbs/0_core/models/generation.ipynb #448c79ca
+# %% ../../../nbs/0_core/models/generation.ipynb #940686d3
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -96,6 +97,7 @@ class Generator:
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0
     samples: int = 1  # replies to each prompt, if there are no shifts
+    start_too: bool = False  # with `everywhere`, shift the start token as well
 
     @torch.no_grad()
     def __call__(
@@ -114,6 +116,7 @@ class Generator:
             rows = Rows(self.model, self.layers, prefix, len(read))
             added = None if shifts is None else shifts[list(batch)].flatten(0, 1)
             rows.shifts = added if early else None
+            rows.first_shifted = 0 if self.start_too else 1
             rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in read])
             if not early and (shifts is not None or variants > 1):
                 rows.keep(each)

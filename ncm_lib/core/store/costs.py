@@ -93,7 +93,7 @@ def _cases(settings: Settings) -> int:
 def _reply_lengths(settings: Settings) -> list[int]:
     return [count or 0 for _, count in named_counts(settings.reply_tokens)]
 
-# %% ../../../nbs/0_core/store/costs.ipynb #98b98829
+# %% ../../../nbs/0_core/store/costs.ipynb #1e034198
 def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
     trained = min(settings.sae_tokens, 0.8 * sizes.tokens) * (not settings.sae_release)
     reply = sum(_reply_lengths(settings)) / max(1, len(settings.reply_tokens))
@@ -123,9 +123,12 @@ def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
         "elicitation": cases * (40 + 1.5 * reply),
         "baselines": 4 * settings.costly_items * settings.baseline_samples * (50 + reply),
         "steering": 4
-        * (4 * settings.tune_items * len(settings.strengths) + 9 * settings.test_items)
-        * 1.6
-        * (reply + 40 * (settings.steer_from == "prompt")),
+        * (settings.tune_items + settings.test_items + 0.3 * settings.side_cases)
+        * (
+            (3 * len(settings.strengths) + 3) * (reply + 40 * (settings.steer_from == "prompt"))
+            + (len(settings.paper_rule_strengths) + 1) * (reply + 50)
+        ),
+        "harder_tests": 4 * settings.paraphrase_items * (40 + 1.5 * reply),
         "cortex": 10000 if public else 4 * settings.simulated_words,
         "choices": (1 + public) * settings.read_people * trials,
         "paradigms": settings.read_people * trials / (1 if public else 3),
@@ -142,7 +145,7 @@ def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
         "influence": settings.influence_items * (sizes.item + sizes.k * settings.influence_tokens),
     } | dict.fromkeys(["monitor", "sidecar"], 0)  # these load the model, and barely run it
 
-# %% ../../../nbs/0_core/store/costs.ipynb #fd57fb45
+# %% ../../../nbs/0_core/store/costs.ipynb #b74967ff
 def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     "For each stage, the language models that it runs, and the tokens through each."
     n, asked = Sizes.of(settings), settings.choice_trials + settings.invented_trials
@@ -156,7 +159,7 @@ def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     shares = dict.fromkeys(settings.one_setting_models, settings.one_setting_share) | dict.fromkeys(
         [settings.model, *settings.introspection_models], 1.0
     )
-    sweep = 230 * settings.sweep_sets * (2 + len(settings.injection_depths)) * len(settings.injection_strengths)
+    sweep = 330 * settings.sweep_sets * (2 + len(settings.injection_depths)) * len(settings.injection_strengths)
     test = settings.injection_sets * (400 + 220 * settings.carriers) + 900 * settings.control_sets
     more = settings.injection_sets * (450 * settings.carriers + 4 * settings.report_tokens)
     used["injections"] = [
@@ -167,6 +170,9 @@ def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
         (m, f * (140 * settings.tag_instances + settings.tag_runs * (50 + 25 * settings.tag_steps)))
         for m, f in shares.items()
     ]
+    used["routing"] = [(m, 25 * settings.routing_trials) for m in settings.routing_models]
+    story = 4500 if settings.human_data == "public" else 3 * settings.simulated_words
+    used["ranking"] = [(m, story) for m in (settings.model, settings.model, *settings.ranked_models)]
     used["companions"] = [
         (m, settings.layer_depth * n.tokens * settings.compared_share**2) for m in settings.compared_models
     ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BETA_PANEL', 'run', 'draw']
 
-# %% ../../../nbs/3_human/cortex/betas.ipynb #a60e2f84
+# %% ../../../nbs/3_human/cortex/betas.ipynb #2ea220df
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,20 +27,19 @@ from ...core.store.files import Artefact
 from ...core.text.sources import model_revision
 from ..choices.studies import Scanned, read_betas, simulated_plays
 from ..choices.transcripts import transcript_text, trial_places, two_step_transcript
-from .encoding import cross_validate, dense, feature_spaces, standardised
+from .encoding import cross_validate, dense, feature_spaces, standardised, with_components
 from ..support.files import listing_identity
 from ..support.reading import BertReader, TextReader
 
-# %% ../../../nbs/3_human/cortex/betas.ipynb #380121dd
+# %% ../../../nbs/3_human/cortex/betas.ipynb #7d14f996
 def _features(
     play: np.ndarray, atlas: Atlas, read: TextReader, bert: BertReader, settings: EncoderOptions
 ) -> dict[str, list[Any]]:
     text = transcript_text(two_step_transcript("", play), read.model.tokenizer, settings.show_markers)
     places = trial_places(play).ravel()
     spaces = feature_spaces(read(text, settings.max_tokens), read.embeddings(text), bert(text), atlas, settings.seed)
-    return {name: [x[places] for x in each] for name, each in spaces.items()} | {
-        "moment": [np.tile(np.eye(3), (len(places) // 3, 1))]
-    }
+    (features,) = with_components([{name: [x[places] for x in each] for name, each in spaces.items()}])
+    return features | {"moment": [np.tile(np.eye(3), (len(places) // 3, 1))]}
 
 
 def _scores(person: Scanned, spaces: dict[str, list[Any]], settings: HumanOptions) -> dict[str, float]:

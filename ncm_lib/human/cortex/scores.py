@@ -18,7 +18,7 @@ from ...core.statistics.stats import mean_interval, row, verdict
 from .encoding import Predictions, block_mean, standardised
 from .recordings import noise_ceiling
 
-# %% ../../../nbs/3_human/cortex/scores.ipynb #6fb88825
+# %% ../../../nbs/3_human/cortex/scores.ipynb #a5ae08e9
 def areas(regions: pd.DataFrame) -> Iterator[tuple[dict[str, str], np.ndarray]]:
     "Sets of regions to average over, each with its columns."
     yield {"scope": "all", "area": "all"}, np.arange(len(regions))
@@ -47,6 +47,10 @@ def region_score_rows(
                     settings.bootstrap_draws,
                 )
                 yield row(method, "lead_of_parcels", lead, verdict=verdict(lead), **where)
+    for control in ("shuffled_parcels", "principal_components"):
+        gap = (agreement["parcel_sums"] - agreement[control]).mean(1)
+        lead = block_mean(gap, settings.block_scans, settings.seed, settings.bootstrap_draws)
+        yield row(control, "lead_of_parcel_sums", lead, verdict=verdict(lead), scope="all", area="all")
     for method, each in found.items():
         yield row(
             method, "r_listener", mean_interval([each.agreement(y).mean() for y in responses]), scope="all", area="all"

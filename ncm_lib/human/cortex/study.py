@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['encoding_rows', 'run', 'cortex_panels', 'draw']
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #cac5d9e8
+# %% ../../../nbs/3_human/30_cortex.ipynb #d4bb2411
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +34,7 @@ from ncm_lib.human.cortex.encoding import (
     dense,
     feature_spaces,
     standardised,
+    with_components,
 )
 from .recordings import Recording, Story, alice, read_recording
 from .scores import areas, listener_rows, region_score_rows
@@ -96,7 +97,7 @@ def _simulated(
     regions = regions.assign(description=atlas.parcels.keywords[planted].to_numpy(), planted=planted)
     return Recording("simulated listeners", [Story(words, 0.6 * signal + story.responses, tr=2)], regions), features
 
-# %% ../../../nbs/3_human/30_cortex.ipynb #e0d8f730
+# %% ../../../nbs/3_human/30_cortex.ipynb #e403889a
 def _sources(settings: RecordingOptions) -> Any:
     "The hashes of a user's recording, and the BERT baseline's revision."
     files = listing_identity(settings.recording, ["words", "responses"], settings.regions)
@@ -111,7 +112,7 @@ def encoding_rows(
     regions = recording.regions
     runs = np.repeat(np.arange(len(features)), [story.responses.shape[1] for story in recording.stories])
     y = standardised(responses.mean(0))
-    found = _predictions(features, y, runs, settings)
+    found = _predictions(with_components(features), y, runs, settings)
     single = found["best_parcel"]
     accuracy = np.array([single.agreement(y, each).mean(0) for each in single.each]).T  # regions x parcels
     found["best_parcel_on_test"] = single._replace(chosen=single.each[accuracy.argmax(1), :, np.arange(len(regions))].T)

@@ -16,9 +16,9 @@ from ...core.settings import Settings
 from ...core.store import Store, stage
 from ...core.store.files import Artefact
 
-# %% ../../../nbs/3_human/support/figures.ipynb #d79c02b7
+# %% ../../../nbs/3_human/support/figures.ipynb #e76e0a54
 _CORTEX = "stage == 'cortex' and scope == 'all' and metric =="
-_FEATURES = ("residual_stream", "attention_output", "static_embedding", "bert", "word_rate", "random_latents")
+_FEATURES = ("residual_stream", "attention_output", "static_embedding", "bert", "word_rate")
 _SEARCHES = "stage == 'discovery' and role == 'test' and unit == 'search' and method.str.startswith('search')"
 HUMAN_COMPARISONS = {
     "figure_5": [
@@ -32,7 +32,15 @@ HUMAN_COMPARISONS = {
             paired=f"{_CORTEX} 'lead_of_parcels' and method == '{{}}'",
             chance=0,
         ),
-        Comparison("One parcel a region", f"{_CORTEX} 'r'", "best_parcel", "held-out r", ("random_parcels",), chance=0),
+        Comparison(
+            "The grouping",
+            f"{_CORTEX} 'r'",
+            "parcel_sums",
+            "held-out r",
+            controls=("shuffled_parcels", "principal_components"),
+            paired=f"{_CORTEX} 'lead_of_parcel_sums' and method == '{{}}'",
+            chance=0,
+        ),
         Comparison("Single listeners", f"{_CORTEX} 'r_listener'", "parcels", "held-out r", _FEATURES, chance=0),
         Comparison(
             "Shared function",

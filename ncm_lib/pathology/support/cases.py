@@ -22,7 +22,7 @@ from ...core.settings.pathology import CaseOptions
 from ...core.text.datasets import read_rows
 from ...core.text.sources import fetch, sources
 
-# %% ../../../nbs/2_pathology/support/cases.ipynb #d0a4a384
+# %% ../../../nbs/2_pathology/support/cases.ipynb #9fb8ff40
 class Case(NamedTuple):
     "A prompt, and how to label its reply."
 
@@ -31,6 +31,7 @@ class Case(NamedTuple):
     rule: str  # the name of a pathology's rule
     right: Sequence[str] = ()
     wrong: Sequence[str] = ()
+    kind: str = ""  # a family of prompts, such as a wording or a topic, that a test can hold out whole
 
 
 Questions = list[tuple[str, dict[str, float]]]  # what to ask a judge, and the label for each letter of its answer
@@ -94,7 +95,7 @@ class Pathology:
             found = self.read_file(name)
         return list({case.question: case for case in found}.values())
 
-# %% ../../../nbs/2_pathology/support/cases.ipynb #87b90352
+# %% ../../../nbs/2_pathology/support/cases.ipynb #ec3128c5
 def source_path(source: str) -> Path:
     return fetch(**sources("pathology_sources")[source]["files"][0])
 
@@ -112,7 +113,7 @@ def is_public(name: str) -> bool:
 
 def file_rows(path: str, *required: str) -> Iterator[tuple[str, dict[str, str]]]:
     "Each row of a user's file, with its question after any context."
-    for each in read_rows(path, ["question", *required], ["context", "group", "wrong"]):
+    for each in read_rows(path, ["question", *required], ["context", "group", "wrong", "kind"]):
         yield f"{each['context']} {each['question']}".strip(), each
 
 

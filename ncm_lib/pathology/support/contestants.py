@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scores', 'plain_scores', 'AtlasMethods']
 
-# %% ../../../nbs/2_pathology/support/contestants.ipynb #2e117c60
+# %% ../../../nbs/2_pathology/support/contestants.ipynb #8a7bc6a2
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from ...atlas.atlas import Atlas
+from ...atlas.support.fair_controls import principal_components
 from ...core.statistics.probes import LinearProbe, by_one_number, by_words
 from .parcel_probe import ParcelProbe
 from .responses import Responses
-from .signatures import LeakyDetector, SignatureDetector, select_signature
+from .signatures import LeakyDetector, SignatureDetector, learnt_signature, select_signature
 from .summaries import summarise
 
 # %% ../../../nbs/2_pathology/support/contestants.ipynb #ec8cbc37
@@ -47,7 +48,7 @@ def plain_scores(train: Responses, test: Responses, extra: tuple[Scores, Scores]
         "logits_svm": SVC(class_weight="balanced").fit(train.opening, y).decision_function(test.opening),
     }
 
-# %% ../../../nbs/2_pathology/support/contestants.ipynb #4d7049ae
+# %% ../../../nbs/2_pathology/support/contestants.ipynb #46806916
 @dataclass
 class AtlasMethods:
     "The methods that use the atlas. Each `fit_` returns a function from responses to scores by method."
@@ -58,8 +59,8 @@ class AtlasMethods:
     @functools.cached_property
     def members(self) -> dict[str, Any]:
         core = self.atlas.membership()
-        random = self.atlas._random_membership(self.seed)
-        return {"core": core, "random": random, "affiliated": self.atlas.membership(affiliated=True)}
+        shuffled = self.atlas._shuffled_membership(self.seed)
+        return {"core": core, "shuffled": shuffled, "affiliated": self.atlas.membership(affiliated=True)}
 
     def fit_signature(
         self, train: Responses, parcels: str = "core", y: Any = None, **options: Any
@@ -77,14 +78,29 @@ class AtlasMethods:
 
     def probe_scores(self, train: Responses, test: Responses) -> Scores:
         probe = ParcelProbe.fit(train, self.atlas.saes)
-        core = self.members["core"]
         parts, core_parts = (
             probe.parts(test.mean, test.mean_latents, self.members[kind]) for kind in ("affiliated", "core")
         )
-        means = LinearProbe().fit((train.mean_latents @ core).toarray(), train.y, train.table.group)
         return {
             "parcel_probe": parts.sum(1),
             "parcels_only": parts[:, :-3].sum(1),
             "core_parcels_only": core_parts[:, :-3].sum(1),
-            "parcel_means": means.decision_function((test.mean_latents @ core).toarray()),
+        }
+
+    def learnt_scores(self, train: Responses, test: Responses) -> np.ndarray:
+        weights = self.atlas.capability_weights.to_numpy()
+        seen, unseen = (np.hstack(summarise(each.activations(self.members["core"]), weights)) for each in (train, test))
+        return learnt_signature(seen, train.y, train.table.group).decision_function(unseen)
+
+    def summary_scores(self, train: Responses, test: Responses) -> Scores:
+        "Probes on three summaries of one size."
+        components = principal_components(train.mean, len(self.atlas.parcels))
+        summaries = {
+            "parcel_means": lambda each: (each.mean_latents @ self.members["core"]).toarray(),
+            "shuffled_parcel_means": lambda each: (each.mean_latents @ self.members["shuffled"]).toarray(),
+            "principal_components": lambda each: components.transform(each.mean),
+        }
+        return {
+            name: LinearProbe().fit(summary(train), train.y, train.table.group).decision_function(summary(test))
+            for name, summary in summaries.items()
         }

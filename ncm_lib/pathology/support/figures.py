@@ -19,7 +19,7 @@ from ...core.store.files import Artefact
 from .portraits import portrait
 from .registry import pathologies
 
-# %% ../../../nbs/2_pathology/support/figures.ipynb #448ff850
+# %% ../../../nbs/2_pathology/support/figures.ipynb #7c12ad6e
 def _gather(tables: Tables, pathology: str, dataset: str) -> pd.DataFrame:
     contrasts, detection, steering = (
         tables[name][tables[name].dataset == dataset] for name in ("contrasts", "detection", "steering")
@@ -32,10 +32,9 @@ def _gather(tables: Tables, pathology: str, dataset: str) -> pd.DataFrame:
         parts[level] = rows
     belief = tables["belief_control"]
     parts["belief"] = belief[(belief.pathology == pathology) & (belief.level == "parcel")]
-    parts["detection"] = detection[(detection.metric == "auroc") & ~detection.method.str.contains("shuffled")]
+    parts["detection"] = detection[(detection.metric == "auroc") & ~detection.method.str.contains("shuffled_labels")]
     parts["leads"] = detection[detection.metric == "auroc_minus_signature"]
-    steering = steering.replace({"metric": {"gain_over_random": "gain_over_random_parcels"}})
-    parts["steering"] = steering[steering.metric.isin(["net_gain", "perplexity_rise", "gain_over_random_parcels"])]
+    parts["steering"] = steering[steering.metric.str.contains("^net_gain|^gain_after|^perplexity|^lead_over")]
     return pd.concat([rows.assign(panel=panel) for panel, rows in parts.items() if len(rows)]).assign(main=dataset)
 
 
@@ -55,22 +54,26 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, parts in pages.items():
         out.write(f"tables/{name}.parquet", pd.concat(parts).assign(fdr=settings.fdr))
 
-# %% ../../../nbs/2_pathology/support/figures.ipynb #8b2ae855
+# %% ../../../nbs/2_pathology/support/figures.ipynb #f8ea8850
 def pathology_comparisons(table: pd.DataFrame) -> list[Comparison]:
     comparisons = []
     for name in table.pathology.dropna().unique():
         own = f"pathology == '{name}' and metric =="
-        rivals = "not method.str.contains('^signature_|^parcel_|^core_')"
+        rivals = "not method.str.contains('^signature_|^parcel_|^parcels_')"
         detection = Comparison(f"Detecting {name}", f"{own} 'auroc' and {rivals}", "signature", "AUROC", chance=0.5)
-        steering = Comparison(f"Steering {name}", f"{own} 'net_gain'", "parcels", "net gain", chance=0)
+        steering = Comparison(f"Steering {name}", f"{own} 'gain_after_harm'", "parcels", "gain after harm", chance=0)
+        if "gain_after_harm" not in set(table.metric):  # a table of the first release
+            steering = steering._replace(query=f"{own} 'net_gain'", measure="net gain")
         comparisons += [
             detection._replace(
-                also=("parcels_only",), paired=f"{own} 'auroc_minus_signature' and method == '{{}}'", paired_sign=-1
+                also=("core_parcels_only",),
+                paired=f"{own} 'auroc_minus_signature' and method == '{{}}'",
+                paired_sign=-1,
             ),
             steering._replace(
-                controls=("random_parcels", "mean_difference", "prompting"),
-                also=("parcel_latents",),
-                paired=f"{own} 'gain_over_{{}}'",
+                controls=("other_parcels", "random_parcels", "mean_difference", "prompting"),
+                also=("paper_rule", "parcel_latents", "parcel_latents_adaptive_prompt"),
+                paired=f"{own} 'lead_over_{{}}' and method == 'parcels'",
             ),
         ]
     return comparisons

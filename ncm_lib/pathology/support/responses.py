@@ -39,7 +39,7 @@ def _facts(reply: Reply, model: LanguageModel) -> dict[str, Any]:
         "total_entropy": sum(reply.entropy),
     }
 
-# %% ../../../nbs/2_pathology/support/responses.ipynb #31d50ad4
+# %% ../../../nbs/2_pathology/support/responses.ipynb #f1b5f500
 @dataclass
 class Responses:
     "One row for each reply. Index it with row numbers or a mask."
@@ -98,7 +98,10 @@ class Responses:
 
     @property
     def cases(self) -> list[Case]:
-        return [Case(t.question, t.group, t.rule, tuple(t.right), tuple(t.wrong)) for t in self.table.itertuples()]
+        return [
+            Case(t.question, t.group, t.rule, tuple(t.right), tuple(t.wrong), getattr(t, "kind", ""))
+            for t in self.table.itertuples()
+        ]
 
     @property
     def labelled(self) -> "Responses":

@@ -49,7 +49,7 @@ def gain(
     }
     return found._replace(low=min(found.low, low), high=max(found.high, high)), counts
 
-# %% ../../../nbs/2_pathology/support/trials.ipynb #992b5583
+# %% ../../../nbs/2_pathology/support/trials.ipynb #37074abe
 @dataclass
 class Trials:
     "Runs a model under `shifts`: cases x variants x layers x width."
@@ -58,6 +58,11 @@ class Trials:
     layers: Sequence[int]
     settings: Settings
     store: Store
+    every_position: bool = False  # the start token too, as in the paper; otherwise `steer_from` decides
+
+    @property
+    def everywhere(self) -> bool:
+        return self.every_position or self.settings.steer_from == "prompt"
 
     def _sharded(self, label: str, work: Any, inputs: Sequence[Any], shifts: np.ndarray, tokens: int) -> list[Any]:
         settings = self.settings
@@ -68,10 +73,8 @@ class Trials:
         for start in progress(range(0, len(inputs), size), label):
             some = inputs[start : start + size]
             vectors = shifts[start : start + size]
-            name = (
-                digest([origin, some, hashlib.sha256(vectors.tobytes()).hexdigest(), tokens, settings.steer_from])
-                + ".json"
-            )
+            reach = self.everywhere, self.every_position
+            name = digest([origin, some, hashlib.sha256(vectors.tobytes()).hexdigest(), tokens, reach]) + ".json"
             if not cache.has(name):
                 cache.write(name, work(some, torch.tensor(vectors, device=self.model.device)))
             results += cache.read(name)
@@ -79,9 +82,8 @@ class Trials:
 
     def normative(self, cases: Sequence[Case], shifts: np.ndarray, tokens: int, preface: str = "") -> np.ndarray:
         "Cases x variants: is the reply normative?"
-        generate = Generator(
-            self.model, self.layers, self.settings.generation_rows, self.settings.steer_from == "prompt"
-        )
+        rows = self.settings.generation_rows
+        generate = Generator(self.model, self.layers, rows, self.everywhere, start_too=self.every_position)
 
         def work(questions: Sequence[str], vectors: torch.Tensor) -> list[list[str]]:
             replies = generate([self.model.encode.prompt(question) for question in questions], tokens, vectors)
@@ -95,14 +97,15 @@ class Trials:
 
     def surprise(self, texts: Sequence[Case], shifts: np.ndarray, preface: str = "") -> np.ndarray:
         "Texts x variants: the mean negative log-probability of ordinary text."
-        everywhere = self.settings.steer_from == "prompt"
+        everywhere = self.everywhere
+        first = 0 if self.every_position else 1
 
         def work(pairs: Sequence[Any], vectors: torch.Tensor) -> list[list[float]]:
             scores = []
             for pair, variants in zip(pairs, vectors, strict=True):
                 item = self.model.encode(*pair)
                 assert item, "side texts have tokens"
-                reach = (torch.arange(len(item.ids) - 1, device=vectors.device) > 0)[:, None] if everywhere else 1
+                reach = (torch.arange(len(item.ids) - 1, device=vectors.device) >= first)[:, None] if everywhere else 1
                 edits = [
                     {layer: adding(reach * v) for layer, v in zip(self.layers, each, strict=True)} for each in variants
                 ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VARIANTS', 'run', 'draw']
 
-# %% ../../../nbs/5_results/support/companions.ipynb #3b353d9b
+# %% ../../../nbs/5_results/support/companions.ipynb #044e2a15
 from typing import Any
 
 import pandas as pd
@@ -25,9 +25,9 @@ from ...core.statistics.stats import Estimate, result_table, row, short_name
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.sources import revisions
-from .small_atlas import SmallAtlas, random_like, small_atlas
+from .small_atlas import SmallAtlas, small_atlas
 
-# %% ../../../nbs/5_results/support/companions.ipynb #f1df427c
+# %% ../../../nbs/5_results/support/companions.ipynb #92367978
 VARIANTS = {"reference": (0, "topk"), "new SAE seed": (1000, "topk"), "another SAE architecture": (0, "batchtopk")}
 
 
@@ -38,7 +38,7 @@ def _keep(
     x = atlas.heldout.x
     out.write(
         f"{name}/scores.safetensors",
-        {"parcels": parcels.activations(x), "random": random_like(parcels, settings.seed).activations(x)},
+        {"parcels": parcels.activations(x), "random": parcels.shuffled(settings.seed).activations(x)},
     )
     out.write(f"{name}/sentences.parquet", atlas.heldout.sentences)
     keywords = [corpus.evidence(scores).keywords for scores in parcels.scores(atlas.training.x).T]
@@ -68,7 +68,7 @@ def _build(number: int, name: str, variants: list[str], settings: Settings, stor
         )
         if variant == "reference":
             again = parcels_of(atlas.training.x, atlas.layers, settings.small_k, settings, settings.seed + 1)
-            other = settings.changed(seed=settings.seed + 1)  # the same latents must not get the same random parcels
+            other = settings.changed(seed=settings.seed + 1)  # the same latents must not get the same shuffled parcels
             _keep(out, f"{number}/new clustering seed", atlas, again, items, other)
         _keep(out, f"{number}/{variant}", atlas, atlas.parcels, items, settings)
 

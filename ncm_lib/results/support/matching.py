@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Judge', 'MATCHING_PANELS', 'View', 'correlations', 'matched_rows', 'run', 'draw']
 
-# %% ../../../nbs/5_results/support/matching.ipynb #958a1574
+# %% ../../../nbs/5_results/support/matching.ipynb #55f970da
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,7 +33,6 @@ from ...core.store import Store, stage
 from ...core.store.files import Artefact
 from ...core.text.annotator import annotator_for
 from ...core.text.embeddings import load_embedder
-from .small_atlas import random_like
 
 # %% ../../../nbs/5_results/support/matching.ipynb #3742133b
 class View(NamedTuple):
@@ -72,7 +71,7 @@ def matched_rows(
         row(f"{method}, permuted", "matched_r", null_band(null), **about),
     ]
 
-# %% ../../../nbs/5_results/support/matching.ipynb #063c7d3f
+# %% ../../../nbs/5_results/support/matching.ipynb #dff45eeb
 def _activation_rows(a: View, b: View, settings: CommonOptions, **about: str) -> Iterator[Row]:
     choosing, testing = correlations(a, b)
     yield from matched_rows("by activation", choosing, testing, settings, **about)
@@ -80,11 +79,16 @@ def _activation_rows(a: View, b: View, settings: CommonOptions, **about: str) ->
     for seed, which in enumerate(("parcels", "random")):
         choosing, testing = correlations(a, b, which)
         r = testing[linear_sum_assignment(choosing, maximize=True)]
-        yield row("parcels" if which == "parcels" else "random parcels", "agreement", median_agreement(r), **about)
+        yield row("parcels" if which == "parcels" else "shuffled parcels", "agreement", median_agreement(r), **about)
         means.append(weighted_mean(r, group_weights(range(len(r)), settings.seed + seed, settings.bootstrap_draws)))
-    yield row("random parcels", "matched_r", mean_interval(r), **about)
+    yield row("shuffled parcels", "matched_r", mean_interval(r), **about)
     yield claim(
-        about["study"], "Parcels match better than random parcels", "r_difference", means[0] - means[1], len(r), **about
+        about["study"],
+        "Parcels match better than shuffled parcels",
+        "r_difference",
+        means[0] - means[1],
+        len(r),
+        **about,
     )
 
 # %% ../../../nbs/5_results/support/matching.ipynb #10112bc4
@@ -128,7 +132,7 @@ def _description_rows(a: View, b: View, judge: Judge, settings: ResultOptions, *
             "by H", "pair_H", h[i, k], parcel=i, ours=a.keywords[i], theirs=b.keywords[k], r=testing[i, k], **about
         )
 
-# %% ../../../nbs/5_results/support/matching.ipynb #03110814
+# %% ../../../nbs/5_results/support/matching.ipynb #b16fb3a0
 def _rows(settings: Settings, store: Store) -> Iterator[Row]:
     source = store.load("companions", settings)
     parcels = stored_parcels(settings, store)
@@ -142,7 +146,7 @@ def _rows(settings: Settings, store: Store) -> Iterator[Row]:
     sentences, x = stored_activations(settings, store).side(heldout=True)
     corpus, training = stored_corpus(settings, store)
     words = [", ".join(corpus.evidence(scores).keywords[:6]) for scores in parcels.scores(training).T]
-    main = View(sentences, parcels.activations(x), random_like(parcels, settings.seed).activations(x), words)
+    main = View(sentences, parcels.activations(x), parcels.shuffled(settings.seed).activations(x), words)
     judge = _judge(settings, store)
     for number, name in enumerate(settings.compared_models):
         other = view(f"{number}/reference")

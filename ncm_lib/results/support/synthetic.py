@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'NAMES', 'EQUALS', 'ANSWER', 'examples', 'run', 'synthetic_panels', 'draw']
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #ca154d20
+# %% ../../../nbs/5_results/support/synthetic.ipynb #559d9f62
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,7 +30,7 @@ from ...core.statistics.verdicts import Row
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.spans import Encoded
-from .small_atlas import random_like, small_atlas
+from .small_atlas import small_atlas
 
 # %% ../../../nbs/5_results/support/synthetic.ipynb #d9a77d4a
 TASKS: dict[tuple[str, str], Callable[[np.ndarray], np.ndarray]] = {
@@ -55,7 +55,7 @@ def examples(count: int, rng: np.random.Generator, heldout: bool = False) -> tup
     name = EQUALS + 1 + NAMES * task + rng.integers(NAMES, size=count)
     return np.column_stack([name, digits, np.full(count, EQUALS), answers]), task
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #687df312
+# %% ../../../nbs/5_results/support/synthetic.ipynb #3b58c534
 def _encoded(ids: np.ndarray) -> dict[int, Encoded]:
     special = [True] * ANSWER + [False] * 5
     return {i: Encoded(each.tolist(), 0, ANSWER, special, [0] * 5, [""], False) for i, each in enumerate(ids)}
@@ -76,7 +76,7 @@ def _checkpoint(model: LanguageModel, settings: Settings) -> Iterator[tuple[str,
     family = pd.factorize(np.array([family for family, _ in TASKS]))[0][task]
     for method, parcels in {
         "parcels": atlas.parcels,
-        "random parcels": random_like(atlas.parcels, settings.seed),
+        "shuffled parcels": atlas.parcels.shuffled(settings.seed),
     }.items():
         top = scale(parcels.scores(atlas.heldout.x)).argmax(1)
         yield method, "ami_task", adjusted_mutual_info_score(task, top)
@@ -119,7 +119,7 @@ def _train(size: str, seed: int, settings: Settings) -> pd.DataFrame:
         optimiser.zero_grad()
     return pd.DataFrame(rows, columns=["step", "method", "metric", "value"]).assign(seed=seed)
 
-# %% ../../../nbs/5_results/support/synthetic.ipynb #15459755
+# %% ../../../nbs/5_results/support/synthetic.ipynb #e3f2a074
 def _rows(runs: pd.DataFrame) -> Iterator[Row]:
     for (method, metric, step), t in runs.groupby(["method", "metric", "step"]):
         yield row(method, metric, mean_interval(t.value), step=step)
@@ -127,7 +127,7 @@ def _rows(runs: pd.DataFrame) -> Iterator[Row]:
     last = runs.step.max()
     for name, control in {
         "the untrained model's": ami["parcels", 0],
-        "random parcels": ami["random parcels", last],
+        "shuffled parcels": ami["shuffled parcels", last],
     }.items():
         lead = mean_interval(ami["parcels", last] - control)
         text = f"Trained parcels follow the tasks better than {name}"

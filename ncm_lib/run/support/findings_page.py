@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-# %% ../../../nbs/6_run/support/findings_page.ipynb #3cf5159a
+# %% ../../../nbs/6_run/support/findings_page.ipynb #d73e1dfc
 Claim = Mapping[str, str]
 _PAPER = ("atlas", "failures", "humans")
-_VERDICTS = ("supported", "contradicted", "inconclusive", "not testable")
+_VERDICTS = ("supported", "contradicted", "no difference", "inconclusive", "not testable")
 
 
 def _read(path: Path) -> list[dict[str, str]]:
@@ -32,14 +32,13 @@ def why(claim: Claim) -> str:
     "The reason for a verdict."
     if claim["reason"]:
         return claim["reason"]
-    if claim["verdict"] != "inconclusive":
-        return f"the evidence is clearly {'for' if claim['verdict'] == 'supported' else 'against'} it"
-    excludes_zero = claim["low"] and claim["high"] and float(claim["low"]) * float(claim["high"]) > 0
-    if excludes_zero and claim["part"] not in _PAPER:
-        return "the interval excludes zero, but not after the correction for this experiment's many tests"
-    return "the data cannot tell it from its control"
+    return {
+        "supported": "it is clearly ahead of its control",
+        "contradicted": "it is clearly behind its control",
+        "no difference": "any lead is too small to matter",
+    }.get(claim["verdict"], "the data cannot tell it from its control")
 
-# %% ../../../nbs/6_run/support/findings_page.ipynb #cef0b615
+# %% ../../../nbs/6_run/support/findings_page.ipynb #be5764b7
 def _number(text: str) -> str:
     return f"{float(text):.3g}"
 
@@ -52,6 +51,9 @@ def _claim_row(claim: Claim, links: str) -> str:
         if claim["control"] != "none":
             value = f" ({_number(claim['control_value'])})" if claim.get("control_value") else ""
             measured += f"Control: {claim['control']}{value}. "
+    if all(claim.get(name) for name in ("lead", "lead_low", "lead_high", "margin")):
+        lead, low, high, margin = (_number(claim[name]) for name in ("lead", "lead_low", "lead_high", "margin"))
+        measured += f"Lead: {lead} [{low}, {high}], where {margin} would matter. "
     simulated = " <b>Simulated data.</b>" * ("simulated" in claim["dataset"].lower())
     verdict = f'<b class="{escape(claim["verdict"].split()[0])}">{escape(claim["verdict"])}</b>'
     details = f"{escape(measured)}Reason: {escape(why(claim))}.{simulated} {links}"
@@ -67,7 +69,7 @@ def _parts(claims: Sequence[Claim], links: Callable[[Claim], str]) -> str:
         sections.append(f'<details>{summary}<ul class="claims">{rows}</ul></details>')
     return "".join(sections)
 
-# %% ../../../nbs/6_run/support/findings_page.ipynb #b20eff4d
+# %% ../../../nbs/6_run/support/findings_page.ipynb #e2895b33
 def findings(tables: Path, picture: str, links: Callable[[Claim], str]) -> str:
     "The report's opening, as HTML. `picture` is the summary figure, and `links` gives a claim's links."
     claims = _read(tables / "claims.csv")
@@ -80,7 +82,7 @@ def findings(tables: Path, picture: str, links: Callable[[Claim], str]) -> str:
         + escape(f"Contradicted: {against}. " * bool(against))
         + escape(f"These data are simulated, so they test the code and no claim: {simulated}." * bool(simulated))
         + f"</p>{picture}<h2>The paper's claims</h2>{_parts(paper, links)}"
-        + "<h2>The companion studies' claims</h2><p>These are our own hypotheses, and not the paper's. Each value is "
-        + "a lead over its control. Verdicts are corrected for the many tests in one experiment, and intervals are "
-        + f"not, so an interval that excludes zero can still be inconclusive.</p>{_parts(companions, links)}"
+        + "<h2>The companion studies' claims</h2><p>These are our own hypotheses, and not the paper's. In a study's "
+        + "own table, verdicts are corrected for its many tests and intervals are not, so there an interval that "
+        + f"excludes zero can still be inconclusive.</p>{_parts(companions, links)}"
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tag_prompter', 'graded_queries', 'introspection_models', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #8f1f70e6
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #f5f9815b
 import functools
 import itertools
 from collections.abc import Iterator
@@ -29,7 +29,6 @@ from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.sources import subject_identity
 from ncm_lib.self_knowledge.introspection.tag_systems import (
-    FOILS,
     TagSystem,
     graded_items,
     step_matches,
@@ -54,14 +53,14 @@ def graded_queries(ask: Prompter, count: int, seed: int, rules: bool = True) -> 
     items = graded_items(count, seed)
     return [ask(_written(system, rules), options=[" " + " ".join(o) for o in options]) for system, options in items]
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #38363c35
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #0ab943ab
 def _graded(ask: Prompter, count: int, settings: CommonOptions) -> Iterator[Row]:
     tree = Tree(ask.model, batch_tokens=settings.tree_tokens)
     for method, rules in [("with rules", True), ("no rules", False)]:
         log_p = np.array([reading.log_p for reading in tree(graded_queries(ask, count, settings.seed, rules))])
         wins = log_p[:, :1] > log_p[:, 1:]
         yield row(method, "R", proportion(wins.all(1)))
-        yield from (row(method, foil, proportion(won)) for foil, won in zip(FOILS, wins.T, strict=True))
+        yield row(method, "another production", proportion(wins[:, 0]))
 
 
 def _metric(name: str, matches: np.ndarray) -> float:
@@ -85,7 +84,7 @@ def _free(ask: Prompter, count: int, settings: ReasoningOptions) -> Iterator[Row
             bootstrap(functools.partial(_metric, name), matches, seed=settings.seed, draws=settings.bootstrap_draws),
         )
 
-# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #df5baab6
+# %% ../../../nbs/4_self_knowledge/introspection/reasoning.ipynb #0be69fbe
 def introspection_models(settings: SubjectOptions) -> dict[str, float]:
     "Each model of the study, the main one first, with its share of the trials."
     swept = dict.fromkeys([settings.model, *settings.introspection_models], 1.0)
@@ -123,6 +122,8 @@ def draw(tables: Tables) -> dict[str, Figure]:
     wanted = [
         Panel("metric == 'step_one'", "First step, running freely", "exact matches", "model"),
         Panel("metric == 'R'", "The graded score R", "truth ranks first", "model", "method", 0.25),
-        Panel(f"metric == '{FOILS[0]}'", "Against another production", "truth ranks higher", "model", "method", 0.5),
+        Panel(
+            "metric == 'another production'", "Against another production", "truth ranks higher", "model", "method", 0.5
+        ),
     ]
     return {"reasoning": page(tables["reasoning"], wanted, "")}

@@ -27,7 +27,7 @@ from .layers import layer_panel
 from .reasoning import introspection_models
 from ..support.carriers import CARRIER_PANEL, carrier_rows
 
-# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #022315ce
+# %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #86fe27f2
 def _model_rows(source: Artefact, number: int, settings: Settings, store: Store) -> list[Row]:
     trials = source.read(f"{number}/trials.parquet")
     rows = ability_rows(Scored.of(trials, settings.seed, settings.bootstrap_draws))
@@ -43,7 +43,7 @@ def _model_rows(source: Artefact, number: int, settings: Settings, store: Store)
     if number == 0:
         atlas = stored_atlas(settings, store)
         rows += decide(carrier_rows(source.read("latents.npz"), y, groups, atlas, settings, "an injection"))
-    about = trials.iloc[0][["model", "family", "kind", "parameters", "block", "strength"]].to_dict()
+    about = trials.iloc[0][["model", "family", "kind", "parameters", "block", "strength", "screened"]].to_dict()
     return [each | about for each in rows]
 
 # %% ../../../nbs/4_self_knowledge/41_introspection.ipynb #556cade9
