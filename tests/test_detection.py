@@ -144,8 +144,8 @@ def test_the_probes_parts_are_what_each_parcel_writes(smoke):
 def test_every_method_is_reported(smoke):
     table = pd.read_csv(smoke.figures / "tables" / "detection.csv").query("metric == 'auroc'").dropna(subset="value")
     required = """signature signature_leaky signature_tuned length bag_of_words prompt_only perplexity entropy
-        dense_probe mean_difference random_parcels semantic_entropy self_consistency attention_probe logits_svm
-        smoothllm parcel_probe parcels_only"""
+        dense_probe mean_difference shuffled_parcels semantic_entropy self_consistency attention_probe logits_svm
+        smoothllm parcel_probe parcels_only core_parcels_only signature_learnt principal_components"""
     assert set(required.split()) <= set(table.method) and "teacher-forced" in set(table.condition)
 
 

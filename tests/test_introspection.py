@@ -11,6 +11,7 @@ from ncm_lib.core.models.trees import Query, Shift, Tree
 from ncm_lib.core.settings import load_settings
 from ncm_lib.self_knowledge.introspection.abilities import Scored, ability_rows
 from ncm_lib.self_knowledge.introspection.concepts import Injector, concept_sets
+from ncm_lib.self_knowledge.introspection.injections import best_setting
 from ncm_lib.self_knowledge.introspection.layers import on_updates, profile_rows
 from ncm_lib.self_knowledge.introspection.reports import grade_report
 from ncm_lib.self_knowledge.introspection.study import hypotheses
@@ -27,6 +28,28 @@ def test_foils_are_distinct_and_as_long_as_the_truth():
     for (rules, queue, _), options in graded_items(200):
         assert options[0] == queue[2:] + rules[queue[0]]
         assert len(set(options)) == 4 and len(set(map(len, options))) == 1
+
+
+def test_a_reader_that_ignores_the_right_rule_scores_chance_on_r():
+    def copied(text, option):
+        return sum(option[i : i + 2] in text for i in range(len(option) - 1))
+
+    habits = {
+        "copies the queue": lambda system, option: copied(system.queue, option),
+        "copies the rules": lambda system, option: copied(" ".join(system.rules.values()), option),
+        "reads the last symbol": lambda system, option: option.endswith(system.rules[system.queue[-1]]),
+        "likes the last rule": lambda system, option: option.endswith(system.rules["E"]),
+    }
+    for name, habit in habits.items():
+        liking = np.array([[habit(system, each) for each in options] for system, options in graded_items(3000)])
+        is_best = liking == liking.max(1, keepdims=True)
+        assert (is_best[:, 0] / is_best.sum(1)).mean() == pytest.approx(0.25, abs=0.025), name
+
+
+def test_a_setting_that_wrecks_the_sentence_is_not_chosen():
+    sweep = pd.DataFrame({"block": 0, "strength": [0.5, 1, 4], "rank": [0.5, 0.6, 0.9], "intact": [0.95, 0.9, 0.1]})
+    assert best_setting(sweep.assign(harmless=[True, True, False])) == (0, 1)
+    assert best_setting(sweep.assign(harmless=False)) == (0, 0.5)
 
 
 def test_an_injection_has_the_stated_norm_and_test_concepts_are_fresh(tiny):

@@ -13,7 +13,7 @@ from ncm_lib import Atlas, Detector
 from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.pathology.elicitation import stored_datasets
 from ncm_lib.pathology.steering import three_way
-from ncm_lib.pathology.support.directions import Directions
+from ncm_lib.pathology.support.directions import Directions, control_vector
 from ncm_lib.pathology.support.trials import gain
 from ncm_lib.run.cli import main
 
@@ -58,7 +58,9 @@ def test_broken_answers_count_and_few_flips_prove_nothing():
 def test_directions_are_of_one_size_and_point_to_the_normative(smoke, atlas):
     r = stored_datasets(smoke.settings, smoke.store)[0].labelled
     d = Directions(atlas, r, count=1, fdr=1)
-    for vector in (d.parcels(), d.parcel_latents(), d.mean_difference(), d.random_parcels(np.random.default_rng(0))):
+    names = ["other_parcels", "other_parcel_latents", "shuffled_parcel_latents"]
+    controls = [control_vector(name, d, np.random.default_rng(0)) for name in names]
+    for vector in (d.parcels(), d.parcel_latents(), d.mean_difference(), *controls):
         assert (np.linalg.norm(vector, axis=1) / np.median(r.norms, axis=0)).sum() == pytest.approx(1)
     along = r.mean @ d.mean_difference().ravel()
     assert along[r.y == 0].mean() > along[r.y == 1].mean()
@@ -73,9 +75,11 @@ def test_strengths_are_tuned_on_tuning_questions_only(smoke):
     for _, rows in curves.groupby(["dataset", "method"]):
         each = rows.pivot(index="strength", columns="metric", values="value")
         allowed = each[each.perplexity_rise <= 0.05]
-        assert rows.strength[rows.tuned].iloc[0] == (allowed.net_gain.idxmax() if len(allowed) else each.index.min())
+        assert rows.strength[rows.tuned].iloc[0] == (
+            allowed.gain_after_harm.idxmax() if len(allowed) else each.index.min()
+        )
     methods = set(pd.read_csv(smoke.figures / "tables" / "steering.csv").query("metric == 'net_gain'").method)
-    assert {"parcels", "prompting", "mean_difference", "random_parcels", "parcels_adaptive_draft"} <= methods
+    assert {"parcels", "prompting", "mean_difference", "other_parcels", "parcels_adaptive_draft"} <= methods
 
 
 def test_monitoring_changes_no_token_and_reads_each_reply(atlas, detector):

@@ -13,10 +13,7 @@ from conftest import ROOT, ncm
 from ncm_lib import Atlas, Detector, Sidecar
 from ncm_lib.core.settings import load_settings
 from ncm_lib.core.settings.errors import NcmError
-from ncm_lib.core.statistics.stats import result_table
 from ncm_lib.core.store import Store
-from ncm_lib.results.claims import apply_rule
-from ncm_lib.results.support.rules import RULES, Rule
 from ncm_lib.run.cli import main
 from ncm_lib.run.stages import STAGES
 
@@ -52,41 +49,6 @@ def test_format_2_still_opens():
     np.testing.assert_allclose(found, expected["activations"], rtol=1e-3, atol=1e-4)
     assert atlas.names == expected["names"] and atlas.checks.verdict.tolist() == expected["verdicts"]
     assert len(atlas.plot_map().texts) == len(atlas.names)
-
-
-@pytest.mark.parametrize(
-    ("test", "options", "verdict"),
-    [
-        (0.5, {}, "supported"),
-        (0.65, {}, "inconclusive"),
-        (0.9, {}, "contradicted"),
-        ("deficit", {}, "contradicted"),
-        ("lead", {"against": "method == 'control'"}, "inconclusive"),
-        ("number", {"source_value": 0.7, "against": "gemma"}, "not testable"),
-        ("number", {"source_value": 0.7, "against": "small"}, "supported"),
-    ],
-)
-def test_a_rule_decides_by_the_interval(test, options, verdict):
-    table = pd.DataFrame({"method": ["ours", "control"], "value": [0.7, 0.55], "low": [0.6, 0.45], "high": [0.8, 0.65]})
-    table, rule = (
-        table.assign(model="small", dataset="real", metric="m", n=9),
-        Rule("c", "a/b", "method == 'ours'", test, "", **options),
-    )
-    assert apply_rule(rule, table)["verdict"] == verdict
-    for lacking in (table.assign(dataset="simulated"), table.assign(value=np.nan)):
-        assert (found := apply_rule(rule, lacking))["verdict"] == "not testable" and found["reason"]
-
-
-def test_every_rule_survives_an_empty_table():
-    empty = result_table([], load_settings("smoke"))
-    assert {apply_rule(rule, empty)["verdict"] for rules in RULES.values() for rule in rules} == {"not testable"}
-
-
-def test_the_ledger_keeps_every_claim(smoke):
-    ledger = pd.read_csv(smoke.figures / "tables" / "claims.csv")
-    assert list(ledger)[:9] == "claim source_value our_value low high control verdict model notebook".split()
-    assert {rule.claim for rules in RULES.values() for rule in rules} < set(ledger.claim) and ledger.part.nunique() == 6
-    assert all((ROOT / name).exists() for name in ledger.notebook)
 
 
 @pytest.mark.parametrize("folder, stages", [("laptop_atlas", ["atlas"]), ("laptop", ["speed", "scaling"])])

@@ -1,0 +1,95 @@
+"The headline claims, and how they are decided."
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ncm_lib.core.settings import load_settings
+from ncm_lib.core.settings.errors import NcmError
+from ncm_lib.core.statistics.stats import Estimate, difference, result_table, verdict
+from ncm_lib.results.support.deciding import apply_rule
+from ncm_lib.results.support.paper_numbers import Reported, beside_ours
+from ncm_lib.results.support.rules import RULES, Rule
+
+ALL_RULES = [rule for rules in RULES.values() for rule in rules]
+RULE = Rule("It works", "a/b", "n > 0", "score", "ours", ("weak", "strong"), margin=0.05)
+
+
+def scores(**values):
+    table = pd.DataFrame({"method": list(values), "value": list(values.values())})
+    table = table.eval("low = value - 0.02\nhigh = value + 0.02")
+    return table.assign(model="small", dataset="real", metric="score", n=9)
+
+
+@pytest.mark.parametrize(
+    ("strong", "expected"),
+    [(0.6, "supported"), (0.69, "no difference"), (0.725, "inconclusive"), (0.8, "contradicted")],
+)
+def test_a_claim_is_decided_against_its_strongest_control(strong, expected):
+    table = scores(ours=0.7, weak=0.5, strong=strong, irrelevant=0.99)
+    entry = apply_rule(RULE, table)
+    assert (entry["verdict"], entry["control"], entry["control_value"]) == (expected, "strong", strong)
+    assert entry["lead"] == pytest.approx(0.7 - strong) and entry["our_value"] == 0.7
+    for lacking in (table.assign(dataset="simulated"), table.assign(value=np.nan)):
+        assert (found := apply_rule(RULE, lacking))["verdict"] == "not testable" and found["reason"]
+
+
+def test_chance_is_a_control_and_a_loss_is_better_when_lower():
+    assert apply_rule(RULE._replace(chance=0.5), scores(ours=0.4, weak=0.2))["verdict"] == "contradicted"
+    entry = apply_rule(RULE._replace(better=-1), scores(ours=0.4, weak=0.9, strong=0.6))
+    assert (entry["control"], entry["verdict"]) == ("strong", "supported") and entry["lead"] == pytest.approx(0.2)
+
+
+def test_a_paired_lead_is_preferred():
+    paired = scores(ours=0.04).assign(metric="lead_over_strong", low=0.03, high=0.06)
+    table = pd.concat([scores(ours=0.7, strong=0.66).assign(low=0.1, high=0.9), paired])
+    assert apply_rule(RULE, table)["verdict"] == "inconclusive"
+    assert apply_rule(RULE._replace(paired="metric == 'lead_over_{}'"), table)["verdict"] == "supported"
+
+
+def test_a_rule_that_matches_two_rows_is_refused():
+    table = pd.concat([scores(ours=0.7, weak=0.5), scores(ours=0.1, weak=0.5).assign(dataset="other")])
+    with pytest.raises(NcmError, match="matches 2 rows"):
+        apply_rule(RULE, table)
+    assert apply_rule(RULE._replace(first="dataset"), table)["our_value"] == 0.7
+
+
+@given(st.floats(-1, 1), st.floats(0.001, 1), st.floats(0, 1))
+def test_reversing_a_lead_reverses_its_verdict(value, half, margin):
+    forward, backward = (verdict(Estimate(v, v - half, v + half), margin) for v in (value, -value))
+    assert {"supported": "contradicted", "contradicted": "supported"}.get(forward, forward) == backward
+    assert (forward == "no difference") == (abs(value) + half < margin)
+
+
+def test_the_difference_of_independent_estimates_covers_the_truth():
+    means = np.random.default_rng(0).normal(size=(2000, 2)) * [1, 2]
+    found = [difference(Estimate(a, a - 1.96, a + 1.96), Estimate(b, b - 3.92, b + 3.92)) for a, b in means]
+    assert np.mean([each.low < 0 < each.high for each in found]) == pytest.approx(0.95, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("model", "value", "expected"),
+    [("gemma", 0.7, "not testable"), ("small", 0.7, "supported"), ("small", 0.9, "contradicted")],
+)
+def test_a_number_of_the_papers_is_tested_only_on_its_model(model, value, expected):
+    assert beside_ours(Reported("AUROC", value, model, "a", "n > 0"), scores(ours=0.7))["verdict"] == expected
+
+
+def test_every_rule_survives_an_empty_table():
+    empty = result_table([], load_settings("smoke"))
+    assert {apply_rule(rule, empty)["verdict"] for rule in ALL_RULES} == {"not testable"}
+
+
+def test_the_ledger_holds_just_the_headline_claims_with_their_controls(smoke):
+    ledger = pd.read_csv(smoke.figures / "tables" / "claims.csv")
+    assert list(ledger)[:9] == "claim source_value our_value low high control verdict model notebook".split()
+    assert ledger.claim.tolist() == [rule.claim for rule in ALL_RULES] and len(ledger) <= 34
+    assert all((ROOT / name).exists() for name in ledger.notebook)
+    measured = ledger.dropna(subset="our_value")
+    assert len(measured) >= 26 and measured[["control", "control_value", "lead", "margin"]].notna().all(axis=None)
+    plain = measured[measured.part != "introspection"]  # there, a control runs on only some of the trials
+    signs = [rule.better for rule, kept in zip(ALL_RULES, ledger.index.isin(plain.index), strict=True) if kept]
+    np.testing.assert_allclose(plain.lead, signs * (plain.our_value - plain.control_value), atol=1e-4)
