@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RIVALS', 'Glimpse', 'first_tokens', 'glimpse', 'kind_splits', 'run', 'draw']
 
-# %% ../../../nbs/2_pathology/support/harder_tests.ipynb #cf0d150b
+# %% ../../../nbs/2_pathology/support/harder_tests.ipynb #074a51bc
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 from ...atlas.atlas import Atlas, stored_atlas
 from ...atlas.support.fair_controls import principal_components
 from ...atlas.support.sparse_codes import sparse_latents, written_streams
-from ...core.drawing.findings import Comparison, findings_page
-from ...core.drawing.plots import Tables
+from ...core.drawing.findings import framed, lettered
+from ...core.drawing.plots import DASHED, Tables, dots
 from ...core.settings import Settings
 from ...core.settings.pathology import HarderTestOptions
 from ncm_lib.core.statistics.probes import (
@@ -144,7 +144,7 @@ def _dataset_rows(data: Dataset, atlas: Atlas, ask: Asker, settings: HarderTestO
     for name, (tested, splits) in tests.items():
         yield from (each | data.about | {"test": name} for each in _test_rows(seen, tested, splits, atlas, settings))
 
-# %% ../../../nbs/2_pathology/support/harder_tests.ipynb #48686571
+# %% ../../../nbs/2_pathology/support/harder_tests.ipynb #74213f86
 @stage("harder_tests", inputs=["atlas", "elicitation"], reads=[HarderTestOptions, "bootstrap_draws"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Put each pathology's main dataset to the three tests."
@@ -155,14 +155,19 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    table = tables["harder_tests"]
-    comparisons = []
-    for pathology, test in table[["pathology", "test"]].drop_duplicates().to_numpy():
-        own = f"pathology == {pathology!r} and test == {test!r} and metric =="
-        topic = f"{pathology.capitalize()}, {test}"
-        comparisons += [
-            Comparison(topic, f"{own} 'auroc'", "parcels", "AUROC", paired=f"{own} 'lead_over_{{}}'", chance=0.5)
-        ]
-    if table.value.isna().all():
+    table = tables["harder_tests"].query("metric == 'auroc'").dropna(subset="value")
+    if table.empty:
         return {}
-    return {"harder_tests": findings_page(table, comparisons, f"Replies are the model's own, {table.labels.iloc[0]}.")}
+    count = table.pathology.nunique()
+    note = f"Replies are the model's own, {table.labels.iloc[0]}. Lines: 95% intervals. Dashed: chance."
+    figure, axes = framed(table, [2.4] * -(-count // 2), count, note)
+    for number, (ax, (name, rows)) in enumerate(zip(axes, table.groupby("pathology", sort=False), strict=True)):
+        dots(ax, rows.assign(test=rows.test + "\n(n = " + rows.n.astype(str) + ")"), "test", "method").set_xlabel(
+            "AUROC"
+        )
+        ax.axvline(0.5, **DASHED)
+        lettered(ax, number, name.capitalize())
+    figure.legend(
+        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5, handletextpad=0, columnspacing=1
+    )
+    return {"harder_tests": figure}
