@@ -5,9 +5,22 @@
 # %% auto #0
 __all__ = ['DiffOptions']
 
-# %% ../../../../nbs/0_core/settings/beyond/diff.ipynb #7f64cf0d
-from ..options import CommonOptions
+# %% ../../../../nbs/0_core/settings/beyond/diff.ipynb #3a1249a4
+from typing import Annotated
 
-# %% ../../../../nbs/0_core/settings/beyond/diff.ipynb #e2ab6e1f
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from ..options import CommonOptions, Name
+
+# %% ../../../../nbs/0_core/settings/beyond/diff.ipynb #0707e119
 class DiffOptions(CommonOptions, frozen=True):
     "What a fine-tune changed."
+
+    diff_kind_texts: Annotated[int, Field(ge=3)]
+    diff_text_tokens: PositiveInt
+    diff_rank: PositiveInt
+    diff_steps: PositiveInt
+    diff_batch: PositiveInt
+    diff_learning_rate: PositiveFloat
+    diff_compared_texts: Annotated[int, Field(ge=3)]
+    diff_base_model: Name
