@@ -135,6 +135,20 @@ def _detector(args: argparse.Namespace) -> None:
     detector.save(out)
     print(f"{detector}\nOpen it with: ncm_lib.Detector.load({str(out)!r})")
 
+# %% ../../nbs/6_run/62_cli.ipynb #217c3e83
+def _diff(args: argparse.Namespace) -> None:
+    from ncm_lib.atlas.atlas import Atlas
+    from ncm_lib.atlas.workbench.diff_report import check_report, diff_summary
+
+    page, pairs = check_report(args.out), None
+    if args.file is not None:
+        pairs, how = _pairs(args)
+        print(how, file=sys.stderr)
+    elif args.question or args.answer or args.dataset or args.limit is not None or args.first_choice is not None:
+        raise NcmError("Columns and --limit describe a file of texts. Name that file with --texts.")
+    table = Atlas.load(args.atlas).diff(args.model, pairs, plain=args.plain, report=page)
+    print(f"{diff_summary(table)}\n\nReport: {page}\nTable: {page.with_suffix('.csv')}")
+
 # %% ../../nbs/6_run/62_cli.ipynb #0b2b1e51
 _TRIAL_COLUMNS = ("stimulus", "response", "confidence", "correct", "subject", "group")
 
@@ -171,6 +185,24 @@ def _add_detector(command: argparse.ArgumentParser) -> None:
     command.add_argument("--name", default="failure", help="what the label marks")
     command.add_argument("--out", default="detector.safetensors", metavar="FILE", help="default: %(default)s")
 
+# %% ../../nbs/6_run/62_cli.ipynb #fac72acc
+def _add_pair_options(command: argparse.ArgumentParser) -> None:
+    _add_columns(command, "question", "answer", "dataset")
+    command.add_argument("--first-choice", type=int, choices=[0, 1], help="the number of a question's first option")
+    command.add_argument("--limit", type=int, metavar="N", help="use a random sample of N pairs, always the same")
+
+
+def _add_diff(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(action=_diff)
+    command.add_argument("atlas", metavar="ATLAS", help="the folder of a saved atlas")
+    command.add_argument("model", metavar="MODEL", help="another checkpoint: a name, a folder or a peft adapter")
+    command.add_argument("--texts", dest="file", metavar="FILE", help="what both read (default: 48 everyday pairs)")
+    _add_pair_options(command)
+    command.add_argument("--plain", action="store_true", help="leave out the chat template")
+    command.add_argument(
+        "--out", default="diff.html", metavar="FILE", help="the report, with a CSV table beside it (default: diff.html)"
+    )
+
 # %% ../../nbs/6_run/62_cli.ipynb #5364eb2e
 def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.set_defaults(action=_metacognition)
@@ -179,7 +211,7 @@ def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.add_argument("--by", default="", metavar="COLUMN", help="measure each value of this column apart")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-# %% ../../nbs/6_run/62_cli.ipynb #423d19da
+# %% ../../nbs/6_run/62_cli.ipynb #9adfff65
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -198,9 +230,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(action=action)
     layout = "a file of pairs, chats or plain text; a folder of them; or a Hugging Face dataset"
     for command in (read, atlas):
-        _add_columns(command, "question", "answer", "dataset")
-        command.add_argument("--first-choice", type=int, choices=[0, 1], help="the number of a question's first option")
-        command.add_argument("--limit", type=int, metavar="N", help="use a random sample of N pairs, always the same")
+        _add_pair_options(command)
     read.add_argument("file", metavar="FILE", help=layout)
     atlas.add_argument("file", nargs="?", metavar="FILE", help=f"{layout} (default: the profile's corpus)")
     for command in (run, atlas, plan, draw):
@@ -227,6 +257,7 @@ def _parser() -> argparse.ArgumentParser:
     atlas.add_argument(
         "--out", default="atlas", metavar="DIR", help="where the atlas and its figures go (default: atlas)"
     )
+    _add_diff(commands.add_parser("diff", help="what a fine-tune changed, parcel by parcel"))
     _add_detector(commands.add_parser("detector", help="fit a detector on your own labelled responses"))
     _add_metacognition(commands.add_parser("metacognition", help="meta-d', AUROC and ECE of your own trials"))
     return parser

@@ -77,7 +77,7 @@ def prediction_shifts(first: Reading, second: Reading, has_tokens: np.ndarray) -
     }
     return pd.DataFrame(columns, np.flatnonzero(has_tokens)).reindex(range(len(has_tokens)))
 
-# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #9e283c1f
+# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #5172eeaa
 def _moved(atlas: Instrument, items: Sequence[Encoded], shifts: np.ndarray) -> dict[str, list[str]]:
     "`shifts` is tokens x parcels, signed so that each parcel's effect is positive."
     pieces = []
@@ -85,10 +85,11 @@ def _moved(atlas: Instrument, items: Sequence[Encoded], shifts: np.ndarray) -> d
         own = token_pieces(atlas.model.tokenizer, item.ids, item.start)
         pieces += [own[position - item.start] for position in item.counted]
     text_of = np.repeat(np.arange(len(items)), [len(item.counted) for item in items])
-    totals = pd.DataFrame(shifts).groupby(np.array(pieces, dtype=object)).sum()
+    by_token = pd.DataFrame(shifts).groupby(np.array(pieces, dtype=object))
+    means = by_token.sum().div(by_token.size() + 2, axis=0)
     tokens, examples = [], []
     for parcel, column in enumerate(shifts.T):
-        largest = totals[parcel][totals[parcel] > 0].nlargest(12)
+        largest = means[parcel][means[parcel] > 0].nlargest(12)
         tokens.append(" ".join(shown_words(largest.index, 5)))
         peak = int(column.argmax())
         near = [at for at in range(max(0, peak - 8), min(len(column), peak + 8)) if text_of[at] == text_of[peak]]

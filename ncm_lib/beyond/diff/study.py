@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['planted_rows', 'base_model', 'compared', 'run', 'draw']
 
-# %% ../../../nbs/7_beyond/70_diff.ipynb #0676784a
+# %% ../../../nbs/7_beyond/70_diff.ipynb #98e35aa8
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -22,7 +21,7 @@ from ...core.drawing.plots import Tables
 from ...core.project import data_file
 from ...core.settings import Settings
 from ...core.settings.beyond.diff import DiffOptions
-from ...core.statistics.stats import Estimate, mean_interval, result_table, row, short_name
+from ...core.statistics.stats import Estimate, mean_interval, result_table, row
 from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.sources import file_identity, model_revision
