@@ -86,7 +86,7 @@ class _Reading(Instrument):
         "The answer, with each token coloured by its strongest parcel."
         return Coloured.of(self, question, answer)
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #34c7ee80
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #7d58e78e
 class _Measuring(Instrument):
     def _items(self, texts: Any) -> "list[Encoded]":
         return [self._encoded(*pair[:2], f"Text {number}") for number, pair in enumerate(as_pairs(texts), 1)]
@@ -111,6 +111,30 @@ class _Measuring(Instrument):
         from ncm_lib.atlas.workbench.comparing import comparison
 
         return comparison(self, self._items(a), self._items(b), paired, match_length)
+
+    def diff(
+        self, other: Any, texts: Any = None, *, plain: bool = False, report: str | Path | None = None
+    ) -> pd.DataFrame:
+        """What a fine-tune changed: `compare`'s table for another checkpoint minus this one, on the same texts.
+
+        other: a Hugging Face name, a folder, a peft adapter's folder or a loaded model, with this model's architecture
+            and tokenizer.
+        texts: what both read; at most 2,000 texts and 250,000 answer tokens. The default is 48 everyday pairs.
+        plain: leave out the chat template.
+        report: an .html file in which to write a one-page report. The table goes beside it, as CSV.
+
+        `effect` is the shift in a parcel's activation, and `tokens` are those on which it moved most. `prediction` is
+        the rise in the logits of the tokens that drive the parcel, with its own interval and q. Sort by that to see
+        what a fine-tune was about. `.attrs` holds the SAEs' `fit` and the notes on `trust`.
+        """
+        from ncm_lib.atlas.workbench.diff_report import check_report, write_diff
+        from ncm_lib.atlas.workbench.diffing import checkpoint_diff
+
+        page = None if report is None else check_report(report)
+        table = checkpoint_diff(self, other, texts, plain)
+        if page:
+            write_diff(table, page)
+        return table
 
     def from_cache(self, cache: Any) -> "Tensor":
         "Batch x position x parcels, from the cache of a `TransformerBridge` whose weights are not processed."
