@@ -5,9 +5,22 @@
 # %% auto #0
 __all__ = ['CausalOptions']
 
-# %% ../../../../nbs/0_core/settings/beyond/causal.ipynb #260a861c
-from ..options import CommonOptions
+# %% ../../../../nbs/0_core/settings/beyond/causal.ipynb #baa448d6
+from pydantic import NonNegativeFloat, PositiveInt
 
-# %% ../../../../nbs/0_core/settings/beyond/causal.ipynb #d1330958
+from ..options import CommonOptions, Several
+
+# %% ../../../../nbs/0_core/settings/beyond/causal.ipynb #4115c36f
 class CausalOptions(CommonOptions, frozen=True):
     "The causal connectome and traces."
+
+    causal_texts: Several
+    causal_tokens: Several
+    causal_measured_pairs: NonNegativeFloat
+    causal_gradient_passes: PositiveInt
+    causal_batch_tokens: PositiveInt
+    traced_answers: Several
+    traced_nodes: PositiveInt
+    traced_removals: PositiveInt
+    trajectory_replies: Several
+    trajectory_tokens: Several
