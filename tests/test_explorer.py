@@ -114,6 +114,33 @@ def test_connections_keep_their_sign_and_capabilities_can_be_opened(page, saved)
     assert page.locator("#detail button").first.text_content() == "countries and cities (9.0)"
 
 
+def test_both_connectomes_are_offered_once_there_is_a_causal_one(page, saved, tmp_path):
+    page.goto(saved[1].as_uri() + "#parcel=1&connectome=causal")
+    expect(page.locator("#connectomes")).to_be_hidden()
+    assert "arithmetic (+0.020)" in page.text_content("#detail")
+
+    edges = np.eye(len(saved[0].parcels))
+    edges[1, 5], edges[0, 1], edges[2, 1] = 0.7, -0.3, 0.1
+    record = {"edges": edges.tolist(), "texts": 9, "tokens": 321, "exact": False, "reliability": 0.61}
+    replace(saved[0], info=saved[0].info | {"causal_connectome": record}).explore(tokens=False).save(
+        tmp_path / "a.html"
+    )
+    page.goto((tmp_path / "a.html").as_uri() + "#parcel=1")
+    assert "arithmetic (+0.020)" in page.text_content("#detail") and page.locator("line").count() == 2
+    page.get_by_role("button", name="causal", exact=True).click()
+    card = page.text_content("#detail")
+    assert re.search(r"Acts on.*numbers \(\+0.700\)Is acted on by.*French \(−0.300\).*321 tokens.*0\.61", card)
+    assert "+0.020" not in card and (page.locator("line").count(), page.locator("line.against").count()) == (3, 1)
+
+    page.locator("#detail button", has_text="+0.700").click()  # the choice outlasts a link, a search and a reload
+    page.fill("#search", "french")
+    page.reload()
+    expect(page.locator("#connectomes [aria-pressed=true]")).to_have_text("causal")
+    assert "countries and cities (−0.300)" in page.text_content("#detail")
+    page.get_by_role("button", name="structural", exact=True).click()
+    assert "Writes to" in page.text_content("#detail") and "−0.300" not in page.text_content("#detail")
+
+
 def test_on_a_phone_nothing_overflows_and_a_link_shows_its_heading(page, saved):
     page.set_viewport_size({"width": 320, "height": 560})
     page.fill("#search", "countries")

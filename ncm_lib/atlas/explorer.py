@@ -54,10 +54,19 @@ def _neuronpedia(settings: dict[str, Any]) -> dict[int, str]:
     layers = [int(re.findall(r"\d+", name)[0]) - ("resid_pre" in name) for name in listed]
     return {at: f"https://www.neuronpedia.org/{known[name]}" for at, name in zip(layers, listed, strict=True)}
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #5c5d9166
+# %% ../../nbs/1_atlas/19_explorer.ipynb #46e0975b
 def _connections(strengths: pd.Series) -> list[Any]:
     "The five largest, of either sign, that do not round to zero."
     return list(strengths[strengths.abs() >= 0.0005].sort_values(key=abs, ascending=False).head(5).items())
+
+
+def _causal(atlas: Any) -> dict[str, Any] | None:
+    "Each parcel's strongest causal edges, with what they were measured on; or None if the atlas has none."
+    if "causal_connectome" not in atlas.info:
+        return None
+    edges = atlas.causal_connectome
+    parcels = [{"writes": _connections(edges.loc[p].drop(p)), "reads": _connections(edges[p].drop(p))} for p in edges]
+    return edges.attrs | {"parcels": parcels}
 
 
 def _related(names: Iterable[str]) -> list[list[str]]:
@@ -112,7 +121,7 @@ def _records(atlas: Any, tokens: list[list[str]] | None) -> list[dict[str, Any]]
         )
     return json.loads(pd.DataFrame(records).to_json(orient="records", double_precision=4))
 
-# %% ../../nbs/1_atlas/19_explorer.ipynb #0f4e62c6
+# %% ../../nbs/1_atlas/19_explorer.ipynb #1dcb23df
 @dataclass(repr=False)
 class Explorer:
     "A self-contained page."
@@ -127,6 +136,7 @@ class Explorer:
         checks = atlas.checks[["verdict", "question", "answer"]].to_dict("records")
         unpushed = atlas.replies[atlas.replies.parcel < 0].set_index("prompt").reply.to_dict()
         content = {"title": title, "parcels": _records(atlas, promoted), "checks": checks, "unpushed": unpushed}
+        content["causal"] = _causal(atlas)
         content["capabilities"] = atlas.capabilities.description.fillna("").to_dict()
         data = json.dumps(content).replace("<", "\\u003c")
         return cls(data_file("explorer.html").read_text("utf-8").replace("__DATA__", data))

@@ -44,7 +44,7 @@ def _copy_outputs(source: Any, executed: Any) -> None:
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = _small(data["image/png"])
 
-# %% ../../nbs/6_run/64_outputs.ipynb #941065a6
+# %% ../../nbs/6_run/64_outputs.ipynb #a0405c18
 def lessons() -> list[Path]:
     "The notebooks that are not stages."
     folder = project_folder() / "nbs"
@@ -69,6 +69,8 @@ def _store_atlas(job: Job, folder: Path) -> None:
     "Save the map and the explorer beside the notebooks. The page quotes only what the model wrote itself."
     shutil.copy(job.figures / "map.png", folder)
     atlas = Atlas.load(job.runs / "atlas")
+    if job.store.finished("causal", job.settings):
+        atlas.info |= job.store.load("causal", job.settings).read("extras.json")
     written = atlas.passages[atlas.passages.dataset.str.startswith("written")]
     replace(atlas, passages=written, examples=atlas.examples[:0]).explore().save(folder / "explorer.html")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workbench']
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #d6b19ceb
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #7924980a
 import html
 import importlib
 import re
@@ -21,6 +21,7 @@ import pandas as pd
 from ..explorer import Coloured, Explorer
 from ..support.instrument import Instrument, is_own_model, open_model
 from .cards import Parcel, parcel_number, search
+from .causal import Causal
 from .citation import citation, model_label
 from .texts import as_pairs
 from ...core.settings import NcmError
@@ -269,8 +270,8 @@ class _Drawing(Instrument):
         plots |= {"map": self.plot_map} if "network" in self.parcels else {}
         return {name: plot().figure for name, plot in plots.items()}
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #370856c6
-class Workbench(_Reading, _Editing, _Drawing):
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #f7341306
+class Workbench(_Reading, _Editing, _Drawing, Causal):
     "The methods of an atlas."
 
     def _follow(self, model: Any, tokenizer: Any, check_weights: bool) -> None:

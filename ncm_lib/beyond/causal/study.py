@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../../nbs/7_beyond/71_causal.ipynb #c45ed152
+# %% ../../../nbs/7_beyond/71_causal.ipynb #aa0e6707
 import functools
 
 import numpy as np
@@ -17,6 +17,7 @@ from ...atlas.support.corpus import stored_items
 from ...atlas.support.dynamics import followed_replies, leaders
 from ...atlas.support.instrument import Instrument
 from ...atlas.support.replays import Mapped, mapped_model
+from .figure import causal_figure
 from ncm_lib.beyond.causal.measurements import (
     Measured,
     each_cached,
@@ -69,7 +70,7 @@ def _leaders(atlas: Instrument, settings: Settings, store: Store) -> list[np.nda
     replies = followed_replies(atlas, chosen, settings.trajectory_tokens, temperature=0, seed=settings.seed)
     return [leaders(activations) for _, activations in replies.values()]
 
-# %% ../../../nbs/7_beyond/71_causal.ipynb #549d0d27
+# %% ../../../nbs/7_beyond/71_causal.ipynb #bfbf1157
 @stage("causal", on_request=True, inputs=["atlas"], reads=[CausalOptions, "permutations"])
 def run(settings: Settings, store: Store, out: Artefact) -> None:
     "Test the estimated edges, the traces and the trajectories, and store the causal connectome."
@@ -99,4 +100,5 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
 
 
 def draw(tables: Tables) -> dict[str, Figure]:
-    return {}
+    "The edges, their speed, the traces and the trajectories, each beside its controls."
+    return {"causal": causal_figure(tables["causal"])}
