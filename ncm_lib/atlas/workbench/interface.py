@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workbench']
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #d6b19ceb
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #4e4cc362
 import html
 import importlib
 import re
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ncm_lib.atlas.workbench.editing import Edits, SideBySide
+    from ncm_lib.atlas.workbench.learning import Gains
     from ncm_lib.core.text.spans import Encoded
 
 # %% ../../../nbs/1_atlas/workbench/interface.ipynb #3a5ebdc8
@@ -132,7 +133,7 @@ class _Measuring(Instrument):
 def _hook_name(layer: int) -> str:
     return f"blocks.{layer}.hook_resid_post" if layer >= 0 else "blocks.0.hook_resid_pre"
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #8c6507de
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #d5b9adf9
 class _Editing(_Measuring):
     @cached_property
     def _edits(self) -> "Edits":
@@ -142,7 +143,10 @@ class _Editing(_Measuring):
 
     def _functions(self, edit: Any) -> dict[int, Any]:
         from ncm_lib.atlas.workbench.editing import read_edit
+        from ncm_lib.atlas.workbench.learning import Gains, learnt_functions
 
+        if isinstance(edit, Gains):
+            return learnt_functions(self, self._edits.limits, edit)
         changes = {} if edit is None else read_edit(self, edit)
         return self._edits(changes) if changes else {}
 
@@ -151,6 +155,7 @@ class _Editing(_Measuring):
 
         edit: parcels with a signed strength or "off", as in {"food": 0.2, 7: "off"}. A strength is a share of the
             stream's norm, added at each of the parcel's deepest layers. A parcel on its own gets 0.2.
+            The result of `learn` is an edit too.
         network: your own copy of the model, or a `TransformerBridge`. The default is `atlas.model.network`.
         """
         from ncm_lib.atlas.support.dictionaries import check_shapes
@@ -180,14 +185,16 @@ class _Editing(_Measuring):
     def side_by_side(self, prompts: str | Sequence[str], edit: Any, **options: Any) -> "SideBySide":
         "The replies to one prompt or several, before and after an edit."
         from ncm_lib.atlas.workbench.editing import SideBySide, read_edit
+        from ncm_lib.atlas.workbench.learning import Gains
 
-        changes = read_edit(self, edit)
+        learnt = isinstance(edit, Gains)
+        changes = {} if learnt else read_edit(self, edit)
         told = [
             f"{self.parcels['name'][parcel]} {'off' if change == 'off' else f'{change:+g}'}"
             for parcel, change in changes.items()
-        ]
+        ] + [repr(edit)] * learnt
         rows = [
-            (prompt, self.generate(prompt, **options), self.generate(prompt, changes, **options))
+            (prompt, self.generate(prompt, **options), self.generate(prompt, edit if learnt else changes, **options))
             for prompt in ([prompts] if isinstance(prompts, str) else prompts)
         ]
         return SideBySide(f"Edit: {'; '.join(told)}", pd.DataFrame(rows, columns=["prompt", "before", "after"]))
@@ -225,6 +232,53 @@ class _Editing(_Measuring):
                 f"steer expects a Detector, not {detector!r:.40}. To push a parcel, use atlas.edit or atlas.generate."
             )
         return detector._steering(self, strength, method, network, everywhere, check_weights)
+
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #e92b9f04
+class _Training(_Editing):
+    def rank(self, texts: Any, by: Any) -> pd.DataFrame:
+        """Texts in order of how strongly their answers drive a capability's parcels: the top is data to fine-tune on.
+
+        by: a capability's name, or one parcel or several.
+
+        The index is each text's place among `texts`. `tokens` counts its question and answer. `score` is in standard
+        deviations among these texts, and `parcel` names the one that adds most to it.
+        """
+        from ncm_lib.atlas.support.ranking import ranking, ranking_weights
+
+        weights, pairs = ranking_weights(self, by), [pair[:2] for pair in as_pairs(texts)]
+        if len(pairs) < 2:
+            raise NcmError("A ranking needs at least two texts.")
+        items = self._items(pairs)
+        means = {number: tokens.mean(0) for number, tokens in self._read(items)}
+        pool = pd.DataFrame(pairs, columns=["question", "answer"])
+        pool["tokens"] = [len(item.ids) - item.content for item in items]
+        return ranking(self, pool, np.array([means[number] for number in pool.index]), weights)
+
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #a97eb3cd
+class _Learning(_Training):
+    def learn(
+        self,
+        texts: Any,
+        parcels: Any = None,
+        *,
+        count: int = 8,
+        layers: Sequence[int] | None = None,
+        steps: int = 24,
+        batch_size: int = 6,
+        learning_rate: float = 0.1,
+        seed: int = 0,
+    ) -> "Gains":
+        """Learn an edit from the replies that you want: a gain and an offset for each latent of a few parcels.
+
+        parcels: those that learn. By default, the `count` whose gradient on the texts is largest.
+        layers: where they learn. By default, the two deepest that are mapped; earlier ones cost more time.
+
+        No weight of the model changes. Pass the result to `generate`, `side_by_side`, `edit` or `hooks`, or `save` it.
+        """
+        from ncm_lib.atlas.workbench.learning import learn
+
+        options = {"count": count, "steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
+        return learn(self, self._edits.limits, self._items(texts), parcels, layers, **options, seed=seed)
 
 # %% ../../../nbs/1_atlas/workbench/interface.ipynb #8fed0ead
 def _pictures() -> Any:
@@ -269,8 +323,8 @@ class _Drawing(Instrument):
         plots |= {"map": self.plot_map} if "network" in self.parcels else {}
         return {name: plot().figure for name, plot in plots.items()}
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #370856c6
-class Workbench(_Reading, _Editing, _Drawing):
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #21b32027
+class Workbench(_Reading, _Learning, _Drawing):
     "The methods of an atlas."
 
     def _follow(self, model: Any, tokenizer: Any, check_weights: bool) -> None:
