@@ -143,7 +143,7 @@ def affiliations(x: sp.csr_array, scores: np.ndarray) -> np.ndarray:
     covariance = x.T @ (centred / np.linalg.norm(centred, axis=0).clip(1e-12))
     return np.where(covariance.max(1) > 0, covariance.argmax(1), -1)
 
-# %% ../../nbs/1_atlas/18_atlas.ipynb #f22b94ba
+# %% ../../nbs/1_atlas/18_atlas.ipynb #6665174b
 class Atlas(Workbench, Instrument):
     """A language model's parcels, with their names, evidence, connections and capabilities.
 
@@ -159,6 +159,7 @@ class Atlas(Workbench, Instrument):
         model: Any,
         tokenizer: Any = None,
         saes: Any = None,
+        basis: str = "topk",
         k: int | str | None = None,
         profile: str = "quick",
         **settings: Any,
@@ -170,12 +171,14 @@ class Atlas(Workbench, Instrument):
         model: a Hugging Face name, a folder, a loaded model or a `TransformerBridge`.
         tokenizer: for a loaded model whose own cannot be found.
         saes: a SAELens release, a folder, or SAELens objects, one for each layer. With none, SAEs are trained.
+            They may be SAEs of the stream or transcoders of the MLPs.
+        basis: what to train if there are no `saes`: "topk" or "jumprelu" SAEs, or "transcoder".
         k: the number of parcels. By default, the best in the profile's sweep.
         settings: any others from settings.ini, such as `corpus_tokens=200_000` or `untrained_control=True`.
         """
         from ncm_lib.atlas.workbench.fitting import fit_atlas
 
-        return fit_atlas(texts, model, tokenizer, saes, k, profile, settings)
+        return fit_atlas(texts, model, tokenizer, saes, k, profile, settings, basis)
 
     @classmethod
     def load(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['averaging', 'Extracted', 'extract', 'write_shards', 'run', 'draw']
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #6e994bd4
+# %% ../../nbs/1_atlas/12_extraction.ipynb #05a1c7ab
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import scipy.sparse as sp
 from matplotlib.figure import Figure
 
 from .support.corpus import stored_items
-from .support.dictionaries import Dictionary, latent_layers, stored_dictionaries
+from .support.dictionaries import Dictionary, latent_layers, stored_dictionaries, viewed
 from .support.sparse_codes import token_latents
 from .support.tokens import token_table
 from ..core.drawing.plots import Tables
@@ -79,10 +79,11 @@ def extract(
     kept = sp.vstack(token_rows, format="csr")[np.concatenate(owners).argsort(kind="stable")] if by_token else None
     return Extracted(table.reset_index(drop=True), x, np.vstack(raws)[order], peaks, kept)
 
-# %% ../../nbs/1_atlas/12_extraction.ipynb #64df1410
+# %% ../../nbs/1_atlas/12_extraction.ipynb #fa360f52
 def _tools(settings: Settings, store: Store) -> tuple[Recorder, Sequence[Dictionary]]:
     dictionaries = stored_dictionaries(settings, store, str((model := model_for(settings)).device))
-    return recorder_for(model, [dictionary.layer for dictionary in dictionaries], settings, store), dictionaries
+    layers = [dictionary.layer for dictionary in dictionaries]
+    return recorder_for(viewed(model, dictionaries), layers, settings, store), dictionaries
 
 
 class _Job(NamedTuple):

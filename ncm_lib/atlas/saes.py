@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run', 'draw']
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #e1e161c2
+# %% ../../nbs/1_atlas/11_saes.ipynb #33707fd0
 import shutil
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
-from .support.dictionaries import check_shapes, dictionaries_in
+from .support.dictionaries import check_shapes, dictionaries_in, viewed
 from .support.sae_fit import sae_quality
 from .support.sae_training import choose_layers, train_sae
 from ..core.drawing.plots import Tables, curve, panels
@@ -52,7 +52,7 @@ def _train_all(record: Recorder, training: list[dict[int, Encoded]], settings: S
         (out.folder / "saes").mkdir(exist_ok=True)
         draft.rename(out.folder / "saes" / f"layer_{layer}")
 
-# %% ../../nbs/1_atlas/11_saes.ipynb #f8ac2739
+# %% ../../nbs/1_atlas/11_saes.ipynb #6f3dc563
 def _sources(settings: SaeOptions) -> Any:
     "The model's revision, and the state of a folder of SAEs."
     is_folder = settings.sae_release and Path(settings.sae_release).is_dir()
@@ -77,7 +77,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
         _train_all(record, _training_shards(model, items, settings), settings, out)
     dictionaries = dictionaries_in(out, settings, str(model.device))
     check_shapes(dictionaries, model)
-    record = recorder_for(model, [dictionary.layer for dictionary in dictionaries], settings, store)
+    record = recorder_for(viewed(model, dictionaries), [each.layer for each in dictionaries], settings, store)
     heldout = shards(items[items.heldout].head(settings.quality_items), settings.shard_items)
     table = sae_quality(record, dictionaries, [encode_items(model, shard) for shard in heldout], settings)
     out.write("weights.json", checksums(model.network))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sae_quality']
 
-# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #c3ced23a
+# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #05ab799f
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from torch import Tensor
 from .dictionaries import Dictionary
 from ...core.models import LanguageModel
 from ...core.models.hooks import answer_scores
+from ...core.models.mlps import MlpView
 from ...core.models.recording import Recorder
 from ...core.settings.atlas import SaeFitOptions
 from ...core.settings.errors import NcmError
@@ -25,7 +26,7 @@ from ...core.statistics.stats import Estimate, bootstrap, proportion, result_tab
 from ...core.store import progress
 from ...core.text.spans import Encoded
 
-# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #1abf51f2
+# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #1fed3ffa
 class _Fit:
     "Running sums for one SAE."
 
@@ -38,7 +39,8 @@ class _Fit:
 
     def add(self, stream: Tensor, lengths: list[int]) -> None:
         latents = self.dictionary.encode(stream)
-        errors = (stream - self.dictionary.decode(latents, stream)).square().sum(1)
+        rebuilt, stream = self.dictionary.decode(latents, stream), self.dictionary.target(stream)
+        errors = (stream - rebuilt).square().sum(1)
         self.norms.append(stream.norm(dim=1).cpu())
         self.fired |= (latents > 0).any(0).cpu()
         for h, a, error in zip(
@@ -79,7 +81,7 @@ def _loss_recovered(
         for sae, mean in zip(edited[::2], edited[1::2], strict=True)
     ]
 
-# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #2f973be3
+# %% ../../../nbs/1_atlas/support/sae_fit.ipynb #fbdbe4ab
 def _flag(estimates: dict[str, Any], size: int, settings: SaeFitOptions) -> str:
     "Why the SAE does not fit its model, or nothing."
     faults = {
@@ -102,6 +104,10 @@ def sae_quality(
         for batch in record(shard, keep=True):
             for fit in fits:
                 fit.add(batch.streams[fit.dictionary.layer][batch.counted], [len(item.counted) for item in batch.items])
+    if isinstance(record.model, MlpView):  # a push is sized by the stream, not by what the MLP adds to it
+        streams = list(Recorder(record.model.whole, record.layers, record.batch_tokens)(dict(enumerate(items[:32]))))
+        for fit in fits:
+            fit.norms = [each.streams[fit.dictionary.layer][each.counted].norm(dim=1).cpu() for each in streams]
     rows, method = [], "release" if settings.sae_release else "trained TopK"
     for fit, loss in zip(
         fits, _loss_recovered(record.model, fits, items[: settings.loss_items], settings), strict=True

@@ -12,7 +12,7 @@ from typing import Any
 from ..support.instrument import Contents
 from ...core.text.sources import IN_MEMORY
 
-# %% ../../../nbs/1_atlas/workbench/citation.ipynb #43cc6573
+# %% ../../../nbs/1_atlas/workbench/citation.ipynb #3f8659ce
 def model_label(info: dict[str, Any]) -> str:
     name = info["settings"]["model"]
     return Path(name).name if name.startswith(IN_MEMORY) else name
@@ -34,7 +34,8 @@ def _saes(atlas: Contents) -> str:
         ids = f" ({', '.join(made_with['sae_ids'])})" if made_with["sae_ids"] else ""
         return f"the SAEs of {source}{ids} at layers {layers}"
     sizes = f"{made_with['sae_latents']:,} latents, {made_with['sae_active']} active"
-    return f"TopK SAEs ({sizes}) trained for it at layers {layers}"
+    kinds = {"topk": "TopK SAEs", "jumprelu": "JumpReLU SAEs", "transcoder": "JumpReLU transcoders"}
+    return f"{kinds[atlas.info.get('basis', 'topk')]} ({sizes}) trained for it at layers {layers}"
 
 
 def citation(atlas: Contents) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_atlas']
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #65b224a6
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #ce4b7c60
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -16,10 +16,13 @@ import torch
 
 from ..atlas import Atlas, checked_atlas
 from ..support.dictionaries import check_shapes, load_dictionaries
+from ..support.jump_training import BASES, trained_basis
 from .texts import stored_texts
 from ...core.models import model_for, trained_model
 from ...core.models.loaded import lent, network_of, tokenizer_of
+from ...core.models.mlps import check_mlps
 from ...core.settings import NcmError, Settings, load_settings
+from ...core.settings.errors import check_name
 from ...core.store import Artefact, Store
 from ...core.store.files import digest
 from ...core.store.timetable import build_stages
@@ -41,9 +44,28 @@ def _stored_saes(saes: Any, store: Store) -> Path:
             shutil.copytree(draft, folder.folder, dirs_exist_ok=True)
     return folder.folder
 
-# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #d7f995e0
-def _build(settings: Settings, store: Store) -> Atlas:
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #5f9931e0
+def _build_on(basis: str, settings: Settings, store: Store) -> Atlas:
+    "The atlas on TopK SAEs or a release, or else on another basis that is trained first."
     check_pairs(settings)
+    if basis == "topk":
+        return _build(settings, store)
+    if settings.sae_release:
+        raise NcmError(f"basis={basis!r} trains new dictionaries. Leave it out when you give your own.")
+    if settings.untrained_control:
+        raise NcmError("The control with untrained weights trains TopK SAEs, so it cannot go with another basis.")
+    check_annotator(store.needed(["atlas"]), settings)
+    if basis == "transcoder":  # a model whose MLPs cannot be read is refused before any work
+        check_mlps(trained_model(settings))
+    folder = trained_basis(basis, settings, store)
+    atlas = _build(settings.changed(sae_release=str(folder)), store)
+    atlas.sae_folder = folder
+    atlas.info["settings"]["sae_release"] = ""
+    atlas.info["basis"] = basis
+    return atlas
+
+
+def _build(settings: Settings, store: Store) -> Atlas:
     stages = store.needed(["controls" if settings.untrained_control else "atlas"])
     check_annotator([name for name in stages if not store.finished(name, settings)], settings)
     if not store.finished("saes", settings):  # a model or an SAE that cannot be used is refused before any work
@@ -58,11 +80,19 @@ def _build(settings: Settings, store: Store) -> Atlas:
     build_stages(stages, settings, store)
     return checked_atlas(settings, store)
 
-
+# %% ../../../nbs/1_atlas/workbench/fitting.ipynb #eaf109f9
 def fit_atlas(
-    texts: Any, model: Any, tokenizer: Any, saes: Any, k: int | str | None, profile: str, settings: dict[str, Any]
+    texts: Any,
+    model: Any,
+    tokenizer: Any,
+    saes: Any,
+    k: int | str | None,
+    profile: str,
+    settings: dict[str, Any],
+    basis: str = "topk",
 ) -> Atlas:
     "See `Atlas.fit`."
+    check_name(str(basis), ["topk", *BASES], "basis")
     store = Store()
     overrides: dict[str, Any] = {"untrained_control": False} | ({} if k is None else {"k": k})
     overrides |= {} if k in (None, "auto") else {"k_sweep": [k]}
@@ -73,7 +103,7 @@ def fit_atlas(
     if isinstance(model, str | Path):
         if tokenizer is not None:
             raise NcmError("tokenizer goes with a model that you have loaded. A name or folder brings its own.")
-        atlas = _build(load_settings(profile, overrides | {"model": str(model)} | settings), store)
+        atlas = _build_on(basis, load_settings(profile, overrides | {"model": str(model)} | settings), store)
     else:
         network = network_of(model)
         tokenizer = tokenizer or tokenizer_of(model)
@@ -82,7 +112,7 @@ def fit_atlas(
             "dtype": "bfloat16" if network.dtype == torch.bfloat16 else "float32",
         }
         with lent(network, tokenizer) as name:
-            atlas = _build(load_settings(profile, overrides | {"model": name} | settings), store)
+            atlas = _build_on(basis, load_settings(profile, overrides | {"model": name} | settings), store)
             atlas.model = model_for(Settings(**atlas.info["settings"]))
         atlas.info |= {"loaded_from": network.name_or_path} if network.name_or_path else {}
     if saes_in_memory:  # a saved atlas then carries them, as it does those that were trained

@@ -5,9 +5,16 @@
 # %% auto #0
 __all__ = ['BasisOptions']
 
-# %% ../../../../nbs/0_core/settings/beyond/bases.ipynb #18e43f6d
-from ..options import CommonOptions
+# %% ../../../../nbs/0_core/settings/beyond/bases.ipynb #1823c880
+from typing import Annotated, Literal
 
-# %% ../../../../nbs/0_core/settings/beyond/bases.ipynb #972c994a
+from pydantic import Field
+
+from ..options import CommonOptions, Share
+
+# %% ../../../../nbs/0_core/settings/beyond/bases.ipynb #9efc6370
 class BasisOptions(CommonOptions, frozen=True):
     "Other bases."
+
+    compared_bases: Annotated[tuple[Literal["jumprelu", "transcoder"], ...], Field(min_length=1)]
+    basis_margin: Share
