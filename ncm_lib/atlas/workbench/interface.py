@@ -86,7 +86,7 @@ class _Reading(Instrument):
         "The answer, with each token coloured by its strongest parcel."
         return Coloured.of(self, question, answer)
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #34c7ee80
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #14b6bddd
 class _Measuring(Instrument):
     def _items(self, texts: Any) -> "list[Encoded]":
         return [self._encoded(*pair[:2], f"Text {number}") for number, pair in enumerate(as_pairs(texts), 1)]
@@ -112,27 +112,39 @@ class _Measuring(Instrument):
 
         return comparison(self, self._items(a), self._items(b), paired, match_length)
 
+    def match(self, other: "Instrument", texts: Any) -> pd.DataFrame:
+        """Pair this atlas's parcels with those of another atlas that respond alike to at least 20 texts, best first.
+
+        Half of the texts choose the pairs. `r` is each pair's correlation on the other half, and `shuffled_r` is the
+        same when the other atlas's latents are dealt out at random. A few hundred varied texts give steady pairs.
+        """
+        from ncm_lib.atlas.workbench.pairing import pairing
+
+        return pairing(self, other, texts)
+
     def from_cache(self, cache: Any) -> "Tensor":
         "Batch x position x parcels, from the cache of a `TransformerBridge` whose weights are not processed."
         import torch
 
         from ncm_lib.atlas.support.sparse_codes import sparse_latents
 
-        names = [_hook_name(each.layer) for each in self.saes]
+        names = [_hook_name(each.layer, getattr(each, "site", "")) for each in self.saes]
         if not hasattr(cache, "keys") or any(name not in cache.keys() for name in names):  # noqa: SIM118
             raise NcmError(f"Expected the cache from `run_with_cache`, with {', '.join(names)} in it.")
         streams = [
             cache[name].detach().flatten(0, -2).float().to(each.sae.device)
             for name, each in zip(names, self.saes, strict=True)
         ]
+        if hasattr(self.saes[0], "site"):  # a transcoder takes pairs, and encodes their first half
+            streams = [stream.repeat(1, 2) for stream in streams]
         activations = torch.from_numpy((sparse_latents(streams, self.saes) @ self.membership()).toarray())
         return activations.view(*cache[names[0]].shape[:-1], -1).to(cache[names[0]].device)
 
 
-def _hook_name(layer: int) -> str:
-    return f"blocks.{layer}.hook_resid_post" if layer >= 0 else "blocks.0.hook_resid_pre"
+def _hook_name(layer: int, site: str = "") -> str:
+    return f"blocks.{layer}.{site or 'hook_resid_post'}" if layer >= 0 else "blocks.0.hook_resid_pre"
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #8c6507de
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #3157379d
 class _Editing(_Measuring):
     @cached_property
     def _edits(self) -> "Edits":
@@ -153,17 +165,22 @@ class _Editing(_Measuring):
             stream's norm, added at each of the parcel's deepest layers. A parcel on its own gets 0.2.
         network: your own copy of the model, or a `TransformerBridge`. The default is `atlas.model.network`.
         """
-        from ncm_lib.atlas.support.dictionaries import check_shapes
+        from ncm_lib.atlas.support.dictionaries import check_shapes, viewed
         from ncm_lib.core.models import bare_model
         from ncm_lib.core.models.hooks import hooked
 
         model = self.model if network is None else bare_model(network)
         check_shapes(self.saes, model)
-        return hooked(model, self._functions(edit))
+        return hooked(viewed(model, self.saes), self._functions(edit))
 
     def hooks(self, edit: Any) -> list[tuple[str, Any]]:
         "An edit as TransformerLens's `fwd_hooks`."
+        from ncm_lib.atlas.support.dictionaries import Transcoder
+        from ncm_lib.atlas.workbench.editing import mlp_hooks
+
         functions = self._functions(edit)
+        if edited := [each for each in self.saes if isinstance(each, Transcoder) and each.layer in functions]:
+            return [hook for each in edited for hook in mlp_hooks(each, functions[each.layer])]
         return [
             (_hook_name(layer), lambda stream, hook, apply=each: apply(stream)) for layer, each in functions.items()
         ]
@@ -173,9 +190,10 @@ class _Editing(_Measuring):
 
         options: for Hugging Face's `generate`. The default is greedy, with `max_new_tokens=40`.
         """
+        from ncm_lib.atlas.support.dictionaries import viewed
         from ncm_lib.atlas.workbench.editing import reply
 
-        return reply(self.model, prompt, self._functions(edit), options)
+        return reply(viewed(self.model, self.saes), prompt, self._functions(edit), options)
 
     def side_by_side(self, prompts: str | Sequence[str], edit: Any, **options: Any) -> "SideBySide":
         "The replies to one prompt or several, before and after an edit."

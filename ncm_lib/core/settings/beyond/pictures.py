@@ -5,9 +5,23 @@
 # %% auto #0
 __all__ = ['PictureOptions']
 
-# %% ../../../../nbs/0_core/settings/beyond/pictures.ipynb #9e93b6a7
-from ..options import CommonOptions
+# %% ../../../../nbs/0_core/settings/beyond/pictures.ipynb #65d85207
+from typing import Annotated
 
-# %% ../../../../nbs/0_core/settings/beyond/pictures.ipynb #2957cb03
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from ..options import CommonOptions, Name, Several, Share
+
+# %% ../../../../nbs/0_core/settings/beyond/pictures.ipynb #d4db1c55
 class PictureOptions(CommonOptions, frozen=True):
     "Pictures."
+
+    picture_model: Name
+    picture_count: Annotated[int, Field(ge=20, le=5000)]
+    picture_layers: tuple[NonNegativeInt, ...]
+    picture_latents: Several
+    picture_active: PositiveInt
+    picture_steps: Several
+    picture_parcels: Several
+    picture_purity: Annotated[float, Field(gt=0.5, lt=1)]
+    picture_margin: Share
