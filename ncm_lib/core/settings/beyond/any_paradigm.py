@@ -5,9 +5,26 @@
 # %% auto #0
 __all__ = ['ParadigmSearchOptions']
 
-# %% ../../../../nbs/0_core/settings/beyond/any_paradigm.ipynb #e9ecb84c
-from ..options import CommonOptions
+# %% ../../../../nbs/0_core/settings/beyond/any_paradigm.ipynb #63484fc4
+from typing import Annotated, Literal
 
-# %% ../../../../nbs/0_core/settings/beyond/any_paradigm.ipynb #ab49059d
+from pydantic import Field, PositiveInt
+
+from ..options import CommonOptions, Name, Several
+
+# %% ../../../../nbs/0_core/settings/beyond/any_paradigm.ipynb #6d655a1a
 class ParadigmSearchOptions(CommonOptions, frozen=True):
     "Model discovery for any paradigm."
+
+    searched_paradigms: Annotated[tuple[Name, ...], Field(min_length=1)]
+    paradigm_data: Literal["simulated", "public"]
+    paradigm_iterations: Annotated[int, Field(ge=3)]
+    paradigm_draws: Annotated[int, Field(ge=2, le=4096)]
+    paradigm_agents: Annotated[int, Field(ge=4)]
+    paradigm_groups: PositiveInt
+    paradigm_read_people: Several
+    paradigm_read_choices: PositiveInt
+    paradigm_hints: PositiveInt
+    paradigm_proposals: PositiveInt
+    paradigm_searches: PositiveInt
+    paradigm_shuffles: Annotated[int, Field(ge=40)]
