@@ -156,7 +156,9 @@ def test_a_true_hint_is_ahead_and_arbitrary_hints_rarely_are():
     rng, options = np.random.default_rng(0), ParadigmSearchOptions(paradigm_searches=100, paradigm_shuffles=80)
 
     def lead(cosines, listed):
-        guided = compare_guidance(list("abcdef"), lambda tried: 8 * ("a" in tried) + 5 * ("b" in tried), cosines, listed, options, rng)
+        guided = compare_guidance(
+            list("abcdef"), lambda tried: 8 * ("a" in tried) + 5 * ("b" in tried), cosines, listed, options, rng
+        )
         return guidance_lead(guided)[0]
 
     cosines = rng.normal(size=(6, 200))
@@ -177,7 +179,10 @@ def own_file(tmp_path):
 
 def test_the_documented_file_and_calls_work(own_file, monkeypatch):
     monkeypatch.chdir(own_file.parent)
-    exec(CALLS.replace('.py")', '.py", **SMALL)').replace("print(recover", "groups = (recover"), names := {"SMALL": SMALL})
+    exec(
+        CALLS.replace('.py")', '.py", **SMALL)').replace("print(recover", "groups = (recover"),
+        names := {"SMALL": SMALL},
+    )
     assert names["found"].mechanisms == ("hyperbolic",)
     assert len(names["groups"]) == 4 and names["groups"].exact.all()
 

@@ -116,7 +116,7 @@ class Contents:
         if "network" not in self.parcels:
             raise NcmError("This atlas was made in format 1, which has no networks and no map. Build it again.")
 
-# %% ../../../nbs/1_atlas/support/instrument.ipynb #a4d5f1db
+# %% ../../../nbs/1_atlas/support/instrument.ipynb #30eed1b1
 class Instrument(Contents):
     "An atlas with its model."
 
@@ -165,14 +165,18 @@ class Instrument(Contents):
             warnings.warn(f"{which} was shortened, with its question, to {len(item.ids)} tokens.", stacklevel=3)
         return item
 
-    def _read(self, items: "Sequence[Encoded]") -> "Iterator[tuple[int, np.ndarray]]":
+    def _read(
+        self, items: "Sequence[Encoded]", membership: sp.csr_array | None = None
+    ) -> "Iterator[tuple[int, np.ndarray]]":
         "Each item's number and its answer tokens x parcels, in batches of like length."
+        from ncm_lib.atlas.support.dictionaries import viewed
         from ncm_lib.atlas.support.sparse_codes import token_latents
         from ncm_lib.core.models.loaded import borrowed
         from ncm_lib.core.models.recording import Recorder
 
-        record = Recorder(self.model, [each.layer for each in self.saes], self.info["settings"]["batch_tokens"])
-        membership = self.membership()
+        layers = [each.layer for each in self.saes]
+        record = Recorder(viewed(self.model, self.saes), layers, self.info["settings"]["batch_tokens"])
+        membership = self.membership() if membership is None else membership
         with borrowed(self.model.network):
             for batch in record(dict(enumerate(items))):
                 activations = (token_latents(batch, self.saes) @ membership).toarray()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ablator', 'damages', 'run', 'draw']
 
-# %% ../../../nbs/1_atlas/support/specificity.ipynb #c4293229
+# %% ../../../nbs/1_atlas/support/specificity.ipynb #30655f55
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..capabilities import stored_capabilities
 from ..granularity import stored_parcels
-from .dictionaries import Dictionary, by_layer, stored_dictionaries
+from .dictionaries import Dictionary, by_layer, stored_dictionaries, viewed, widened
 from .fair_controls import other_parcels, parcel_bulk
 from .interventions import parcel_vectors
 from .keywords import Parcellation
@@ -35,7 +35,7 @@ from ...core.store import Store, progress, stage
 from ...core.store.files import Artefact
 from ...core.text.spans import Encoded
 
-# %% ../../../nbs/1_atlas/support/specificity.ipynb #2a8b7e1b
+# %% ../../../nbs/1_atlas/support/specificity.ipynb #a4c3f6a9
 @dataclass
 class Ablator:
     "Builds the edits that remove parcels."
@@ -55,7 +55,9 @@ class Ablator:
         def removing(dictionary: Dictionary, members: Tensor) -> Edit:
             def edit(stream: Tensor) -> Tensor:
                 part = dictionary.part(stream, members)
-                return stream - (part if direction is None else part.norm(dim=-1, keepdim=True) * direction)
+                if direction is not None:
+                    part = part.norm(dim=-1, keepdim=True) * widened(direction, part)
+                return stream - part
 
             return edit
 
@@ -110,7 +112,7 @@ def _rows(trials: pd.DataFrame, names: pd.Index) -> list[dict[str, Any]]:
         ]
     return rows
 
-# %% ../../../nbs/1_atlas/support/specificity.ipynb #95b0d4c6
+# %% ../../../nbs/1_atlas/support/specificity.ipynb #69f44052
 def damages(
     model: LanguageModel,
     item: Encoded,
@@ -128,7 +130,7 @@ def damages(
         others = other_parcels(own, bulk, rng)
         removed = others if trial.condition == "other_parcels" else own
         variants.append(ablator.edits(removed, along=others if trial.condition == "norm_matched" else None))
-    scores = answer_scores(model, item, variants, batch_tokens=settings.batch_tokens)
+    scores = answer_scores(viewed(model, ablator.dictionaries), item, variants, batch_tokens=settings.batch_tokens)
     return (scores[0] - scores[1:]).tolist()
 
 # %% ../../../nbs/1_atlas/support/specificity.ipynb #de717d97

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workbench']
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #d6b19ceb
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #f2f0c825
 import html
 import importlib
 import re
@@ -21,6 +21,7 @@ import pandas as pd
 from ..explorer import Coloured, Explorer
 from ..support.instrument import Instrument, is_own_model, open_model
 from .cards import Parcel, parcel_number, search
+from .causal import Causal
 from .citation import citation, model_label
 from .texts import as_pairs
 from ...core.settings import NcmError
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ncm_lib.atlas.workbench.editing import Edits, SideBySide
+    from ncm_lib.atlas.workbench.learning import Gains
     from ncm_lib.core.text.spans import Encoded
 
 # %% ../../../nbs/1_atlas/workbench/interface.ipynb #3a5ebdc8
@@ -86,7 +88,7 @@ class _Reading(Instrument):
         "The answer, with each token coloured by its strongest parcel."
         return Coloured.of(self, question, answer)
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #7d58e78e
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #09c5529f
 class _Measuring(Instrument):
     def _items(self, texts: Any) -> "list[Encoded]":
         return [self._encoded(*pair[:2], f"Text {number}") for number, pair in enumerate(as_pairs(texts), 1)]
@@ -136,27 +138,39 @@ class _Measuring(Instrument):
             write_diff(table, page)
         return table
 
+    def match(self, other: "Instrument", texts: Any) -> pd.DataFrame:
+        """Pair this atlas's parcels with those of another atlas that respond alike to at least 20 texts, best first.
+
+        Half of the texts choose the pairs. `r` is each pair's correlation on the other half, and `shuffled_r` is the
+        same when the other atlas's latents are dealt out at random. A few hundred varied texts give steady pairs.
+        """
+        from ncm_lib.atlas.workbench.pairing import pairing
+
+        return pairing(self, other, texts)
+
     def from_cache(self, cache: Any) -> "Tensor":
         "Batch x position x parcels, from the cache of a `TransformerBridge` whose weights are not processed."
         import torch
 
         from ncm_lib.atlas.support.sparse_codes import sparse_latents
 
-        names = [_hook_name(each.layer) for each in self.saes]
+        names = [_hook_name(each.layer, getattr(each, "site", "")) for each in self.saes]
         if not hasattr(cache, "keys") or any(name not in cache.keys() for name in names):  # noqa: SIM118
             raise NcmError(f"Expected the cache from `run_with_cache`, with {', '.join(names)} in it.")
         streams = [
             cache[name].detach().flatten(0, -2).float().to(each.sae.device)
             for name, each in zip(names, self.saes, strict=True)
         ]
+        if hasattr(self.saes[0], "site"):  # a transcoder takes pairs, and encodes their first half
+            streams = [stream.repeat(1, 2) for stream in streams]
         activations = torch.from_numpy((sparse_latents(streams, self.saes) @ self.membership()).toarray())
         return activations.view(*cache[names[0]].shape[:-1], -1).to(cache[names[0]].device)
 
 
-def _hook_name(layer: int) -> str:
-    return f"blocks.{layer}.hook_resid_post" if layer >= 0 else "blocks.0.hook_resid_pre"
+def _hook_name(layer: int, site: str = "") -> str:
+    return f"blocks.{layer}.{site or 'hook_resid_post'}" if layer >= 0 else "blocks.0.hook_resid_pre"
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #8c6507de
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #725b91da
 class _Editing(_Measuring):
     @cached_property
     def _edits(self) -> "Edits":
@@ -166,7 +180,10 @@ class _Editing(_Measuring):
 
     def _functions(self, edit: Any) -> dict[int, Any]:
         from ncm_lib.atlas.workbench.editing import read_edit
+        from ncm_lib.atlas.workbench.learning import Gains, learnt_functions
 
+        if isinstance(edit, Gains):
+            return learnt_functions(self, self._edits.limits, edit)
         changes = {} if edit is None else read_edit(self, edit)
         return self._edits(changes) if changes else {}
 
@@ -175,19 +192,25 @@ class _Editing(_Measuring):
 
         edit: parcels with a signed strength or "off", as in {"food": 0.2, 7: "off"}. A strength is a share of the
             stream's norm, added at each of the parcel's deepest layers. A parcel on its own gets 0.2.
+            The result of `learn` is an edit too.
         network: your own copy of the model, or a `TransformerBridge`. The default is `atlas.model.network`.
         """
-        from ncm_lib.atlas.support.dictionaries import check_shapes
+        from ncm_lib.atlas.support.dictionaries import check_shapes, viewed
         from ncm_lib.core.models import bare_model
         from ncm_lib.core.models.hooks import hooked
 
         model = self.model if network is None else bare_model(network)
         check_shapes(self.saes, model)
-        return hooked(model, self._functions(edit))
+        return hooked(viewed(model, self.saes), self._functions(edit))
 
     def hooks(self, edit: Any) -> list[tuple[str, Any]]:
         "An edit as TransformerLens's `fwd_hooks`."
+        from ncm_lib.atlas.support.dictionaries import Transcoder
+        from ncm_lib.atlas.workbench.editing import mlp_hooks
+
         functions = self._functions(edit)
+        if edited := [each for each in self.saes if isinstance(each, Transcoder) and each.layer in functions]:
+            return [hook for each in edited for hook in mlp_hooks(each, functions[each.layer])]
         return [
             (_hook_name(layer), lambda stream, hook, apply=each: apply(stream)) for layer, each in functions.items()
         ]
@@ -197,21 +220,24 @@ class _Editing(_Measuring):
 
         options: for Hugging Face's `generate`. The default is greedy, with `max_new_tokens=40`.
         """
+        from ncm_lib.atlas.support.dictionaries import viewed
         from ncm_lib.atlas.workbench.editing import reply
 
-        return reply(self.model, prompt, self._functions(edit), options)
+        return reply(viewed(self.model, self.saes), prompt, self._functions(edit), options)
 
     def side_by_side(self, prompts: str | Sequence[str], edit: Any, **options: Any) -> "SideBySide":
         "The replies to one prompt or several, before and after an edit."
         from ncm_lib.atlas.workbench.editing import SideBySide, read_edit
+        from ncm_lib.atlas.workbench.learning import Gains
 
-        changes = read_edit(self, edit)
+        learnt = isinstance(edit, Gains)
+        changes = {} if learnt else read_edit(self, edit)
         told = [
             f"{self.parcels['name'][parcel]} {'off' if change == 'off' else f'{change:+g}'}"
             for parcel, change in changes.items()
-        ]
+        ] + [repr(edit)] * learnt
         rows = [
-            (prompt, self.generate(prompt, **options), self.generate(prompt, changes, **options))
+            (prompt, self.generate(prompt, **options), self.generate(prompt, edit if learnt else changes, **options))
             for prompt in ([prompts] if isinstance(prompts, str) else prompts)
         ]
         return SideBySide(f"Edit: {'; '.join(told)}", pd.DataFrame(rows, columns=["prompt", "before", "after"]))
@@ -249,6 +275,53 @@ class _Editing(_Measuring):
                 f"steer expects a Detector, not {detector!r:.40}. To push a parcel, use atlas.edit or atlas.generate."
             )
         return detector._steering(self, strength, method, network, everywhere, check_weights)
+
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #e92b9f04
+class _Training(_Editing):
+    def rank(self, texts: Any, by: Any) -> pd.DataFrame:
+        """Texts in order of how strongly their answers drive a capability's parcels: the top is data to fine-tune on.
+
+        by: a capability's name, or one parcel or several.
+
+        The index is each text's place among `texts`. `tokens` counts its question and answer. `score` is in standard
+        deviations among these texts, and `parcel` names the one that adds most to it.
+        """
+        from ncm_lib.atlas.support.ranking import ranking, ranking_weights
+
+        weights, pairs = ranking_weights(self, by), [pair[:2] for pair in as_pairs(texts)]
+        if len(pairs) < 2:
+            raise NcmError("A ranking needs at least two texts.")
+        items = self._items(pairs)
+        means = {number: tokens.mean(0) for number, tokens in self._read(items)}
+        pool = pd.DataFrame(pairs, columns=["question", "answer"])
+        pool["tokens"] = [len(item.ids) - item.content for item in items]
+        return ranking(self, pool, np.array([means[number] for number in pool.index]), weights)
+
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #a97eb3cd
+class _Learning(_Training):
+    def learn(
+        self,
+        texts: Any,
+        parcels: Any = None,
+        *,
+        count: int = 8,
+        layers: Sequence[int] | None = None,
+        steps: int = 24,
+        batch_size: int = 6,
+        learning_rate: float = 0.1,
+        seed: int = 0,
+    ) -> "Gains":
+        """Learn an edit from the replies that you want: a gain and an offset for each latent of a few parcels.
+
+        parcels: those that learn. By default, the `count` whose gradient on the texts is largest.
+        layers: where they learn. By default, the two deepest that are mapped; earlier ones cost more time.
+
+        No weight of the model changes. Pass the result to `generate`, `side_by_side`, `edit` or `hooks`, or `save` it.
+        """
+        from ncm_lib.atlas.workbench.learning import learn
+
+        options = {"count": count, "steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
+        return learn(self, self._edits.limits, self._items(texts), parcels, layers, **options, seed=seed)
 
 # %% ../../../nbs/1_atlas/workbench/interface.ipynb #8fed0ead
 def _pictures() -> Any:
@@ -293,8 +366,8 @@ class _Drawing(Instrument):
         plots |= {"map": self.plot_map} if "network" in self.parcels else {}
         return {name: plot().figure for name, plot in plots.items()}
 
-# %% ../../../nbs/1_atlas/workbench/interface.ipynb #370856c6
-class Workbench(_Reading, _Editing, _Drawing):
+# %% ../../../nbs/1_atlas/workbench/interface.ipynb #9f9c7605
+class Workbench(_Reading, _Learning, _Drawing, Causal):
     "The methods of an atlas."
 
     def _follow(self, model: Any, tokenizer: Any, check_weights: bool) -> None:

@@ -17,13 +17,13 @@ from ..support.instrument import Instrument
 from .texts import as_pairs
 from ...core.settings import NcmError
 
-# %% ../../../nbs/1_atlas/workbench/pairing.ipynb #4219c84f
+# %% ../../../nbs/1_atlas/workbench/pairing.ipynb #bad6152a
 _LEAST_TEXTS = 20
 
 
 def _with_shuffled(atlas: Any, items: list) -> list[np.ndarray]:
     "Texts x parcels, for the true parcels and for shuffled ones."
-    both = sp.hstack([atlas.membership(), atlas._random_membership(seed=0)], format="csr")
+    both = sp.hstack([atlas.membership(), atlas._shuffled_membership(seed=0)], format="csr")
     means = {number: tokens.mean(0) for number, tokens in atlas._read(items, both)}
     return np.split(np.array([means[number] for number in range(len(means))]), 2, axis=1)
 
