@@ -41,6 +41,15 @@ website:
           - 4_self_knowledge/40_metacognition.ipynb
           - 4_self_knowledge/41_introspection.ipynb
           - 4_self_knowledge/42_code_probes.ipynb
+      - section: Beyond the paper
+        contents:
+          - 7_beyond/70_diff.ipynb
+          - 7_beyond/71_causal.ipynb
+          - 7_beyond/72_training.ipynb
+          - 7_beyond/73_bases.ipynb
+          - 7_beyond/74_pictures.ipynb
+          - 3_human/35_any_paradigm.ipynb
+          - 7_beyond/75_ledger.ipynb
       - section: Reference
         contents:
           - glossary.ipynb
@@ -67,6 +76,9 @@ website:
           - section: Self-knowledge
             contents:
               - auto: "4_self_knowledge/*/*.ipynb"
+          - section: Beyond the paper
+            contents:
+              - auto: "7_beyond/*/*.ipynb"
           - section: Results
             contents:
               - auto: "5_results/**/*.ipynb"

@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from conftest import ROOT
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig, TopKSAE, TopKSAEConfig
 
+from ncm_lib import Atlas
+from ncm_lib.beyond.causal import study
 from ncm_lib.atlas.support.causal_edges import estimated_edges, exact_edges, gradient_edges
 from ncm_lib.atlas.support.dictionaries import Dictionary
-from ncm_lib.atlas.support.replays import Mapped, Replay, Site, check_replay
+from ncm_lib.atlas.support.replays import Mapped, Replay, Site, check_replay, mapped_model
 from ncm_lib.atlas.support.tracing import Node, Tracer, Trial, answer_item, layer_shares, mediated_effects
 from ncm_lib.core.models import with_encoder
 from ncm_lib.core.models.hooks import hooked
@@ -160,3 +163,59 @@ def test_effects_mediation_and_shares_match_whole_passes(model):
     shares = layer_shares(tracer).loc[1]
     close(shares.parcels, (clean - error_only + parcels_only - neither) / 2)
     close(shares.parcels + shares.error, clean - neither)
+
+
+@pytest.fixture
+def atlas():
+    return Atlas.load(ROOT / "tests" / "fixtures" / "format-2" / "atlas")
+
+
+def test_a_measured_connectome_is_the_mean_fall_and_is_saved(atlas, tmp_path):
+    with pytest.raises(NcmError, match="no causal connectome"):
+        atlas.plot_causal_connectome()
+    edges, item = atlas.measure_connectome([PAIR], exact=True), atlas.model.encode(*PAIR)
+    falls = exact_edges(Replay(mapped_model(atlas), item, item.start))
+    close(edges.to_numpy() * len(item.counted), falls)
+    atlas.save(tmp_path / "atlas")
+    loaded = Atlas.load(tmp_path / "atlas")
+    assert loaded.causal_connectome.equals(edges) and loaded.causal_connectome.attrs["exact"]
+
+
+def test_a_trace_is_ordered_drawn_and_keeps_text_as_text(atlas):
+    trace = atlas.trace("Name <b>a</b> $x^$ metal.", "metal", after="Iron is a", nodes=4)
+    assert len(trace.nodes) == 4 and trace.nodes.effect.abs().is_monotonic_decreasing
+    assert (trace.edges.source_layer < trace.edges.target_layer).all()
+    assert "<b>" not in trace._repr_html_() and len(trace.plot().patches) == 5
+
+
+def test_trajectories_follow_the_reply_that_generate_gives(atlas):
+    followed = atlas.trajectories(PAIR[0], max_new_tokens=6)
+    assert followed.replies[0].strip() == atlas.generate(PAIR[0], max_new_tokens=6)
+    assert followed.dwell.tokens.sum() == len(followed.activations[0]) and followed.plot().images
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda atlas: atlas.trace("Two and two?"), "no answer to trace"),
+        (lambda atlas: atlas.trace("Two and two?", " \n"), "no answer to trace"),
+        (lambda atlas: atlas.trace("Two and two?", 4), "must be strings"),
+        (lambda atlas: atlas.trace("word " * 3000, "Four"), "must fit in"),
+        (lambda atlas: atlas.trace(*PAIR, nodes=0), "from 1 to 24"),
+        (lambda atlas: atlas.measure_connectome([PAIR], measured=-1), "at least 0"),
+        (lambda atlas: atlas.trajectories([]), "a prompt or a list"),
+    ],
+)
+def test_bad_input_gets_one_message(atlas, call, message):
+    with pytest.raises(NcmError, match=message):
+        call(atlas)
+
+
+def test_the_stage_makes_three_claims_and_stores_a_connectome(smoke):
+    result = smoke.store.build("causal", smoke.settings)
+    table = result.tables["causal"]
+    claims = table.dropna(subset="claim").set_index("metric")
+    agreement = table[table.metric == "spearman"].set_index("method").value
+    assert len(claims) == 3 and claims.control_value.spearman_lead == agreement[claims.control.spearman_lead]
+    assert result.read("extras.json")["causal_connectome"]["texts"] == 2 * smoke.settings.causal_texts
+    assert list(study.draw(result.tables)) == ["causal"]

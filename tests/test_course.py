@@ -13,6 +13,7 @@ NBS = ROOT / "nbs"
 INDEX = "\n".join(cell.source for cell in nbformat.read(NBS / "index.ipynb", 4).cells)
 COURSE = [NBS / link for link in re.findall(r"^\| \d+ \| \[.*\]\((.*?)\)", INDEX, re.MULTILINE)]
 WORKED = [*COURSE, NBS / "3_human/31_two_step.ipynb", *sorted(NBS.glob("4_self_knowledge/4*.ipynb"))]
+WORKED += [*sorted(NBS.glob("7_beyond/7[0-4]*.ipynb")), NBS / "3_human/35_any_paradigm.ipynb"]
 
 
 def name(path):

@@ -246,9 +246,8 @@ def test_the_claim_is_made_against_the_strongest_control():
     assert claimed["control"] == "strong" and claimed["value"] == pytest.approx(-1.1) and claimed["high"] < 0
 
 
-def test_the_stage_runs_at_equal_cost_and_makes_three_claims():
-    job = open_job("smoke")
-    settings, result = job.settings, job.store.build("training", job.settings)
+def test_the_stage_runs_at_equal_cost_and_makes_three_claims(smoke):
+    settings, result = smoke.settings, smoke.store.build("training", smoke.settings)
     table, replies, ratings = result.tables["training"], result.read("replies.parquet"), result.read("ratings.parquet")
     claims = table[table.claim != ""]
     assert claims.experiment.tolist() == ["choosing", "gains", "confidence"]
@@ -262,16 +261,7 @@ def test_the_stage_runs_at_equal_cost_and_makes_three_claims():
     assert (ratings.method.value_counts() == settings.stated_questions).all()
     assert len(draw(result.tables)["training"].axes) == 4
 
-    atlas = stored_atlas(settings, job.store)
-    pool = stored_pool(atlas, settings, job.store)
+    atlas = stored_atlas(settings, smoke.store)
+    pool = stored_pool(atlas, settings, smoke.store)
     for number, tokens in atlas._read(pool.items[:5]):
         assert np.allclose(pool.activations[number], tokens.mean(0), atol=0.02, rtol=0.02)
-
-
-def test_the_lessons_folded_answer_is_right(capsys):
-    cells = nbformat.read(ROOT / "nbs" / "7_beyond" / "72_training.ipynb", 4).cells
-    (at,) = [i for i, cell in enumerate(cells) if "# your code" in cell.source]
-    stub, checking = cells[at].source.split("\n\n\n")
-    answer = re.search(r"```python\n(.*?)```", cells[at + 1].source, re.DOTALL)[1]
-    exec("\n".join([stub, checking, answer, checking]), {"np": np, "check_answer": check_answer})
-    assert capsys.readouterr().out.splitlines() == ["Not done yet.", "Right."]
