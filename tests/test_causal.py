@@ -10,11 +10,11 @@ from conftest import ROOT
 from sae_lens import JumpReLUSAE, JumpReLUSAEConfig, TopKSAE, TopKSAEConfig
 
 from ncm_lib import Atlas
-from ncm_lib.beyond.causal import study
 from ncm_lib.atlas.support.causal_edges import estimated_edges, exact_edges, gradient_edges
 from ncm_lib.atlas.support.dictionaries import Dictionary
 from ncm_lib.atlas.support.replays import Mapped, Replay, Site, check_replay, mapped_model
 from ncm_lib.atlas.support.tracing import Node, Tracer, Trial, answer_item, layer_shares, mediated_effects
+from ncm_lib.beyond.causal import study
 from ncm_lib.core.models import with_encoder
 from ncm_lib.core.models.hooks import hooked
 from ncm_lib.core.settings import NcmError

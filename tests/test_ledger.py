@@ -12,8 +12,8 @@ from ncm_lib.core.settings.errors import NcmError
 from ncm_lib.core.statistics.stats import Estimate, difference, result_table, verdict
 from ncm_lib.results.support.deciding import apply_rule
 from ncm_lib.results.support.paper_numbers import Reported, beside_ours
-from ncm_lib.run.chain import select
 from ncm_lib.results.support.rules import RULES, Rule
+from ncm_lib.run.chain import select
 
 ALL_RULES = [rule for rules in RULES.values() for rule in rules]
 RULE = Rule("It works", "a/b", "n > 0", "score", "ours", ("weak", "strong"), margin=0.05)
@@ -94,6 +94,8 @@ def test_the_ledger_holds_just_the_headline_claims_with_their_controls(smoke):
     plain = measured[measured.part != "introspection"]  # there, a control runs on only some of the trials
     signs = [rule.better for rule, kept in zip(ALL_RULES, ledger.index.isin(plain.index), strict=True) if kept]
     np.testing.assert_allclose(plain.lead, signs * (plain.our_value - plain.control_value), atol=1e-4)
+
+
 def test_the_studies_beyond_the_paper_make_at_most_three_claims_each(smoke):
     assert {"any_paradigm", "beyond_claims"} <= set(select(["beyond"], smoke)) - set(select([], smoke))
     ledger = smoke.store.build("beyond_claims", smoke.settings).tables["claims_beyond"]

@@ -1,9 +1,7 @@
 "Training with the map, against plain passes, formulas written out, and planted truths."
 
 import copy
-import re
 
-import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +14,6 @@ from sklearn.metrics import roc_auc_score
 from ncm_lib import Atlas
 from ncm_lib.atlas.atlas import stored_atlas
 from ncm_lib.atlas.support.gains import Dials, add_gradients, parcel_promise
-from ncm_lib.atlas.support.teaching import check_answer
 from ncm_lib.atlas.workbench.learning import Gains
 from ncm_lib.beyond.training import stated_confidence, train_confidence
 from ncm_lib.beyond.training.choosing import leads, stored_pool
@@ -29,7 +26,6 @@ from ncm_lib.core.models.loaded import checksum
 from ncm_lib.core.models.trees import Tree
 from ncm_lib.core.models.upper import Upper
 from ncm_lib.core.settings import NcmError
-from ncm_lib.run.job import open_job
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PAIRS = [("Name a metal.", "Iron is a metal."), ("Name a gas.", "Neon."), ("Two and two?", "It is four.")]
