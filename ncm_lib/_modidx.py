@@ -392,6 +392,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'ncm_lib/atlas/support/dictionaries.py'),
                                                     'ncm_lib.atlas.support.dictionaries.check_shapes': ( '1_atlas/support/dictionaries.html#check_shapes',
                                                                                                          'ncm_lib/atlas/support/dictionaries.py'),
+                                                    'ncm_lib.atlas.support.dictionaries.check_stream': ( '1_atlas/support/dictionaries.html#check_stream',
+                                                                                                         'ncm_lib/atlas/support/dictionaries.py'),
                                                     'ncm_lib.atlas.support.dictionaries.dictionaries_in': ( '1_atlas/support/dictionaries.html#dictionaries_in',
                                                                                                             'ncm_lib/atlas/support/dictionaries.py'),
                                                     'ncm_lib.atlas.support.dictionaries.directions': ( '1_atlas/support/dictionaries.html#directions',

@@ -147,7 +147,7 @@ def _draw_fit(ax: Axes, table: pd.DataFrame) -> None:
     ax.set(title="b  Fit of the dictionaries", xlabel=f"variance explained (n = {explained.n.iloc[0]:.0f} items)")
     ax.legend(ncols=3, loc="upper right", handletextpad=0, columnspacing=0.2, borderaxespad=0, fontsize=7)
 
-# %% ../../nbs/7_beyond/73_bases.ipynb #988747ef
+# %% ../../nbs/7_beyond/73_bases.ipynb #fde2ecfe
 def _draw_words(ax: Axes, pairs: pd.DataFrame) -> None:
     others = {method: rows.set_index("parcel") for method, rows in pairs.groupby("method", sort=False)}
     del others[LABELS["seed"]]
@@ -176,7 +176,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     figure = Figure(figsize=(PAGE_WIDTH, 5), layout="constrained")
     figure.suptitle(textwrap.fill(title, 85), x=0.005, ha="left", size=10, weight="bold")
     figure.supxlabel(textwrap.fill(note, 128), x=0.005, ha="left", fontsize=7, color="0.3")
-    upper, lower = figure.subfigures(2, height_ratios=[1.35, 1])
+    upper, lower = figure.subfigures(2, height_ratios=[1.35, 1], squeeze=False).flat
     left, right = upper.subplots(1, 2)
     _draw_agreement(left, table)
     _draw_fit(right, table)

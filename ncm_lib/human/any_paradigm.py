@@ -49,7 +49,7 @@ from ncm_lib.human.tasks.guidance import (
 )
 from .tasks.stepwise import Bench
 
-# %% ../../nbs/3_human/35_any_paradigm.ipynb #3c493ca3
+# %% ../../nbs/3_human/35_any_paradigm.ipynb #265132c1
 def _readings(study: Study, search: Search, atlas: Atlas, settings: Settings, store: Store) -> pd.DataFrame:
     "The language model's reading of some searched people. Each is cached."
     read = TextReader(model_for(settings), atlas.saes, context=settings.max_tokens // 4)
@@ -78,7 +78,8 @@ def _guided(
         "parcels": "; ".join(atlas.names[p] for p in listed),
         "mechanisms": ", ".join(np.array(list(mechanisms))[np.argsort(-log_appeal(cosines, listed))]),
     }
-    lead = lead_row("parcels", "short_gain_percent", *guidance_lead(guided), **hinted)
+    gain, control, control_value = guidance_lead(guided)
+    lead = lead_row("parcels", "short_gain_percent", gain, control, control_value, **hinted)
     return guided, [*guidance_rows(guided, options.paradigm_searches), lead]
 
 # %% ../../nbs/3_human/35_any_paradigm.ipynb #0e5e92ec

@@ -6,7 +6,7 @@
 __all__ = ['MEASURED_PAIRS', 'exact_edges', 'gradient_edges', 'estimated_edges', 'reachable', 'agreement_by_source',
            'usual_activity', 'connectome_record', 'causal_connectome']
 
-# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #1dc0c313
+# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #6620d6f4
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from .instrument import Instrument
-from .replays import Replay, mapped_model, run_copies
+from .replays import Codes, Replay, mapped_model, run_copies
 from ...core.models.loaded import borrowed
 from ...core.settings import NcmError
 from ...core.statistics.stats import mean_interval, spearman
 from ...core.store import progress
 from ...core.text.spans import Encoded
 
-# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #d561b139
+# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #a608b753
 class _Removal:
     "Follows some pairs of a token and a source through the sites, and adds what they change to `falls`."
 
@@ -34,7 +34,7 @@ class _Removal:
         replay, site, tokens = self.replay, self.replay.mapped.sites[number], self.tokens
         rows, ordinary = stream.flatten(0, -2), replay.ordinary[tokens, None]
         if is_clean:
-            codes = replay.codes[number]._make(each[tokens] for each in replay.codes[number])
+            codes = Codes(*(each[tokens] for each in replay.codes[number]))
         else:
             codes = site.codes(rows)
             fall = replay.activations[number, tokens] - site.activations(codes) * ordinary
@@ -96,7 +96,7 @@ def gradient_edges(replay: Replay, passes: int, seed: int = 0) -> np.ndarray:
             falls -= gradient.sum(0)[:, :-1].T @ signs / passes
     return falls.cpu().numpy()
 
-# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #f47ee0ac
+# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #a42e2cc1
 def _ranked_pairs(replay: Replay, usual: np.ndarray) -> tuple[Tensor, Tensor]:
     "The tokens and sources of all active pairs, the strongest first."
     norms = torch.stack(replay.streams[:-1]).norm(dim=-1, keepdim=True)
@@ -108,7 +108,7 @@ def _ranked_pairs(replay: Replay, usual: np.ndarray) -> tuple[Tensor, Tensor]:
 
 def _measure(removal: _Removal, fit: Tensor) -> None:
     "Run the pairs through the blocks. `fit` gathers, by site, the two sums of a least-squares slope."
-    changes = []  # what left the site before
+    changes: list[Tensor] = []  # what left the site before
 
     def visit(number: int, copies: Tensor) -> Tensor:
         clean = removal.replay.streams[number][removal.tokens]

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['score_parts', 'ranking_weights', 'ranking']
 
-# %% ../../../nbs/1_atlas/support/ranking.ipynb #acaebec5
+# %% ../../../nbs/1_atlas/support/ranking.ipynb #253efa47
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .instrument import Contents
+from .instrument import Instrument
 from ..workbench.editing import parcel_numbers
 from ...core.settings import NcmError
 
@@ -22,8 +22,8 @@ def score_parts(activations: np.ndarray, weights: np.ndarray) -> np.ndarray:
     spread = roots.std(0)
     return (roots - roots.mean(0)) / np.where(spread > 1e-9, spread, 1) * weights
 
-# %% ../../../nbs/1_atlas/support/ranking.ipynb #3a36f9cf
-def ranking_weights(atlas: Contents, by: Any) -> np.ndarray:
+# %% ../../../nbs/1_atlas/support/ranking.ipynb #5cda772b
+def ranking_weights(atlas: Instrument, by: Any) -> np.ndarray:
     "A weight for each parcel, from a capability's name or from some parcels."
     capabilities = {name.casefold(): name for name in atlas.capability_weights}
     if isinstance(by, str) and by.strip().casefold() in capabilities:
@@ -40,7 +40,7 @@ def ranking_weights(atlas: Contents, by: Any) -> np.ndarray:
     return np.isin(atlas.parcels.index, chosen) / len(chosen)
 
 
-def ranking(atlas: Contents, pool: pd.DataFrame, activations: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
+def ranking(atlas: Instrument, pool: pd.DataFrame, activations: np.ndarray, weights: np.ndarray) -> pd.DataFrame:
     "The pool with its scores, best first."
     parts = score_parts(activations, weights)
     leading = np.where(parts.max(1) > 0, atlas.parcels["name"].to_numpy()[parts.argmax(1)], "")

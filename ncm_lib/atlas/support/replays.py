@@ -6,7 +6,7 @@
 __all__ = ['Keys', 'Visit', 'Codes', 'Site', 'Mapped', 'mapped_model', 'Replay', 'is_close', 'check_replay', 'copy_mask',
            'run_copies']
 
-# %% ../../../nbs/1_atlas/support/replays.ipynb #a737238c
+# %% ../../../nbs/1_atlas/support/replays.ipynb #ecf84758
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from .dictionaries import Dictionary, by_layer
+from .dictionaries import Dictionary, by_layer, check_stream
 from .instrument import Instrument
 from .sparse_training import top_k
 from ...core.models import LanguageModel
@@ -148,9 +148,10 @@ class Mapped:
             return self.model.network(ids, logits_to_keep=scored, **inputs).logits[:, -scored:].float()
         return torch.empty(0)
 
-# %% ../../../nbs/1_atlas/support/replays.ipynb #91d97f34
+# %% ../../../nbs/1_atlas/support/replays.ipynb #51e05562
 def mapped_model(atlas: Instrument) -> Mapped:
     "An atlas's model, with a site for each of its SAEs."
+    check_stream(atlas.saes, "measuring causes")
     labels = np.full(len(atlas.affiliation), -1)
     labels[atlas.latents.column] = atlas.latents.parcel
     model, made_with = atlas.model, atlas.info["settings"]

@@ -75,7 +75,7 @@ class _Connecting(Instrument):
 
         return causal_heatmap(self, self.causal_connectome, ax)
 
-# %% ../../../nbs/1_atlas/workbench/causal.ipynb #260768ff
+# %% ../../../nbs/1_atlas/workbench/causal.ipynb #ce257965
 class Causal(_Connecting):
     "An atlas's methods for causes and time."
 
@@ -100,7 +100,7 @@ class Causal(_Connecting):
         """
         from ncm_lib.atlas.workbench.trajectories import Trajectories
 
-        listed = list(prompts) if isinstance(prompts, list | tuple | pd.Series) else [prompts]
+        listed: list[Any] = list(prompts) if isinstance(prompts, list | tuple | pd.Series) else [prompts]
         if not (listed and all(isinstance(prompt, str) for prompt in listed)):
             raise NcmError(f"Expected a prompt or a list of prompts, as strings, not {prompts!r:.60}.")
         _check_number("max_new_tokens", max_new_tokens, 1)

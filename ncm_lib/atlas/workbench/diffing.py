@@ -6,7 +6,7 @@
 __all__ = ['MAX_TEXTS', 'MAX_TOKENS', 'diff_pairs', 'diff_items', 'prediction_shifts', 'shown_words', 'favoured_words',
            'layer_fit', 'shift_table', 'checkpoint_diff']
 
-# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #fc9443e3
+# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #45fe4334
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ..support.dictionaries import check_stream
 from ..support.evidence import marked, top_words
 from ..support.instrument import Instrument
 from .checkpoint_pairs import other_checkpoint, untuned
@@ -143,9 +144,10 @@ def shift_table(reader: CheckpointReader, items: Sequence[Encoded], first: Readi
     }
     return table
 
-# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #f90421a3
+# %% ../../../nbs/1_atlas/workbench/diffing.ipynb #4b3125b4
 def checkpoint_diff(atlas: Instrument, other: Any, texts: Any, plain: bool) -> pd.DataFrame:
     "See `Atlas.diff`."
+    check_stream(atlas.saes, "comparing checkpoints")
     pairs = diff_pairs(texts)
     second = other_checkpoint(atlas, other)
     items = diff_items(atlas, pairs, plain)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHOOSING_TEXTS', 'Gains', 'learnt_functions', 'learn']
 
-# %% ../../../nbs/1_atlas/workbench/learning.ipynb #f5586a8c
+# %% ../../../nbs/1_atlas/workbench/learning.ipynb #35a8e119
 import functools
 import json
 import math
@@ -21,6 +21,7 @@ import safetensors
 import safetensors.numpy
 import torch
 
+from ..support.dictionaries import check_stream
 from ..support.gains import Dials, descend, parcel_promise, sparing, written_change
 from ..support.instrument import Instrument
 from .editing import parcel_numbers
@@ -118,7 +119,7 @@ def _candidates(atlas: Instrument, parcels: Any, layers: Any) -> pd.DataFrame:
         raise NcmError(f"Parcel {lacking[0]} has no latent in the layers {layers}. Pass layers={mapped}.")
     return latents[latents.parcel.isin(chosen)]
 
-# %% ../../../nbs/1_atlas/workbench/learning.ipynb #a4bbd692
+# %% ../../../nbs/1_atlas/workbench/learning.ipynb #6a8c4664
 CHOOSING_TEXTS = 32
 
 
@@ -129,6 +130,7 @@ def learn(
     for name in ("count", "steps", "batch_size", "seed"):
         check_count(name, options[name], least=int(name != "seed"))
     check_rate(options["learning_rate"])
+    check_stream(atlas.saes, "learning gains")
     latents = _candidates(atlas, parcels, layers)
     with borrowed(atlas.model.network):
         upper = Upper(atlas.model, int(latents.layer.min()))

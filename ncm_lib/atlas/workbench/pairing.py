@@ -17,14 +17,14 @@ from ..support.instrument import Instrument
 from .texts import as_pairs
 from ...core.settings import NcmError
 
-# %% ../../../nbs/1_atlas/workbench/pairing.ipynb #bad6152a
+# %% ../../../nbs/1_atlas/workbench/pairing.ipynb #f22cfb2e
 _LEAST_TEXTS = 20
 
 
-def _with_shuffled(atlas: Any, items: list) -> list[np.ndarray]:
+def _with_shuffled(atlas: Any, pairs: list) -> list[np.ndarray]:
     "Texts x parcels, for the true parcels and for shuffled ones."
     both = sp.hstack([atlas.membership(), atlas._shuffled_membership(seed=0)], format="csr")
-    means = {number: tokens.mean(0) for number, tokens in atlas._read(items, both)}
+    means = {number: tokens.mean(0) for number, tokens in atlas._read(atlas._items(pairs), both)}
     return np.split(np.array([means[number] for number in range(len(means))]), 2, axis=1)
 
 
@@ -36,7 +36,7 @@ def pairing(atlas: Any, other: Any, texts: Any) -> pd.DataFrame:
     if len(pairs) < _LEAST_TEXTS:
         raise NcmError(f"Matching parcels takes at least {_LEAST_TEXTS} texts, and there are {len(pairs)}.")
     ours = atlas.transform(pairs).to_numpy()
-    found, shuffled = (partners(ours, each, range(len(pairs))) for each in _with_shuffled(other, other._items(pairs)))
+    found, shuffled = (partners(ours, each, range(len(pairs))) for each in _with_shuffled(other, pairs))
     found.insert(0, "name", atlas.parcels["name"])
     found.insert(2, "partner_name", other.parcels["name"][found.partner].to_numpy())
     return found.assign(shuffled_r=shuffled.r).sort_values("r", ascending=False)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['diff_figure']
 
-# %% ../../../nbs/7_beyond/diff/figure.ipynb #cceab396
+# %% ../../../nbs/7_beyond/diff/figure.ipynb #752f10f8
 import textwrap
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from matplotlib.figure import Figure
 from ...core.drawing.findings import framed, lettered
 from ...core.drawing.plots import COLOURS, DASHED, MARKERS, Tables, dots
 
-# %% ../../../nbs/7_beyond/diff/figure.ipynb #c36a211a
+# %% ../../../nbs/7_beyond/diff/figure.ipynb #3654b860
 _METHODS = {
     "parcel_predictions": "parcels, by prediction",
     "parcel_activations": "parcels, by activation",
@@ -32,9 +33,9 @@ _CHANGES = {
 
 
 def _legend(ax: Axes) -> None:
-    frame = ax.get_figure(root=False)
+    frame: Any = ax.get_figure(root=False)
     options = {"ncols": 2, "fontsize": 7, "columnspacing": 0.8, "handletextpad": 0.1}
-    frame.legend(*ax.get_legend_handles_labels(), loc="outside lower center", **options)  # type: ignore[union-attr]
+    frame.legend(*ax.get_legend_handles_labels(), loc="outside lower center", **options)
 
 # %% ../../../nbs/7_beyond/diff/figure.ipynb #1307484f
 def _ranks(ax: Axes, ranks: pd.DataFrame) -> str:

@@ -103,7 +103,7 @@ def _summary_rows(whole: pd.DataFrame) -> Iterator[dict[str, Any]]:
         yield row(method, metric, mean_interval(own.value), change=change, case="mean over kinds", layer=layer)
     yield from measured[~is_repeated].drop(columns="tokens").to_dict("records")
 
-# %% ../../../nbs/7_beyond/70_diff.ipynb #eaed663e
+# %% ../../../nbs/7_beyond/70_diff.ipynb #ea1d39a1
 def _sources(settings: DiffOptions) -> list[str]:
     base = base_model(settings)
     return [file_identity(data_file("diff_texts.csv")), base and model_revision(base)]
@@ -115,7 +115,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     atlas = stored_atlas(settings, store)
     planter = Planter(atlas, settings, store)
     items = diff_items(atlas, diff_pairs()[: settings.diff_compared_texts])
-    parcels, whole = [], []
+    parcels: list[dict[str, Any]] = []
+    whole: list[dict[str, Any]] = []
     for change, case, table in compared(planter, items):
         whole += _whole_rows(table, change=change, case=case)
         if change in ("planted", "base_model"):

@@ -174,7 +174,7 @@ class _Using(_Contents):
 def parcel_label(number: int, about: Any) -> str:
     return f"{about['name']}\n{about['kind']}, no. {number}" + f"\nr = {about['r']:.2f}" * (about["kind"] == "shared")
 
-# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #9349a4f8
+# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #52839a67
 _FORMAT = 1
 
 
@@ -195,7 +195,7 @@ class PictureAtlas(_Using):
         allowed = {"seed", "device", *PictureOptions.__annotations__} - {"picture_model", "picture_count"}
         given = {check_name(name, sorted(allowed), "setting"): value for name, value in settings.items()}
         try:
-            options = PictureOptions(**given | ({} if k is None else {"picture_parcels": k}))
+            options = PictureOptions.model_validate(given | ({} if k is None else {"picture_parcels": k}))
         except pydantic.ValidationError as error:
             raise NcmError("; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors()) + ".") from None
         pairs = read_pictures(pictures)
@@ -233,20 +233,19 @@ class PictureAtlas(_Using):
         atlas.viewer = None if model is None else atlas._checked(open_viewer(model, processor))
         return atlas
 
-# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #60620be7
+# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #844ea12a
 def find_parcels(pictures: Any, captions: Any, layers: np.ndarray, options: PictureOptions) -> Parcellation:
     "Step 4, on the mean latents of some pictures and of their captions."
     rank = min(128, pictures.shape[0] // 2)
-    how = ParcelOptions(
-        min_firing_rate=0, svd_max_rank=rank, svd_variance=0.9, seed=options.seed, device=options.device
-    )
+    shared = {"seed": options.seed, "device": options.device}
+    how = ParcelOptions.model_validate(shared | {"min_firing_rate": 0, "svd_max_rank": rank, "svd_variance": 0.9})
     return parcels_of(sp.csr_array(pictures + captions), layers, options.picture_parcels, how, options.seed)
 
 
 def _similarities(
     seen: Seen, means: Sequence[Any], parcels: Parcellation, unpaired: Parcellation, training: np.ndarray
 ) -> dict[str, np.ndarray]:
-    groupings = {"parcels": parcels, "random parcels": parcels.shuffled(1), SHUFFLED[0]: unpaired}
+    groupings = {"parcels": parcels, "shuffled_parcels": parcels.shuffled(1), SHUFFLED[0]: unpaired}
     found = {
         name: cosines(each.activations(means[0]), each.activations(means[1]), training)
         for name, each in groupings.items()
@@ -276,14 +275,14 @@ def _top_pictures(images: Sequence[Any], grids: np.ndarray, heldout: np.ndarray)
         "top_grids": np.array([grids[each, ..., parcel] for parcel, each in enumerate(top)]),
     }
 
-# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #5bbabc32
+# %% ../../../nbs/7_beyond/pictures/atlas.ipynb #8bec1b66
 def training_mask(count: int) -> np.ndarray:
     "All pictures but the last quarter."
     return np.arange(count) < count - count // 4
 
 
 def layers_of(viewer: Viewer, options: PictureOptions) -> list[int]:
-    how = SaeOptions(layers=options.picture_layers, layer_count=3, layer_depth=0.5)
+    how = SaeOptions.model_validate({"layers": options.picture_layers, "layer_count": 3, "layer_depth": 0.5})
     return choose_layers(len(viewer.model.blocks), how)
 
 

@@ -69,18 +69,20 @@ def pointing_rows(atlas: PictureAtlas, scenes: Sequence[Scene]) -> Iterator[dict
             found = bootstrap(lambda a, b: a.sum() / b.sum(), counts[trials > 0], trials[trials > 0])
             yield row(method, "pointing", found, things=kind)
 
-# %% ../../../nbs/7_beyond/74_pictures.ipynb #8cb10c04
+# %% ../../../nbs/7_beyond/74_pictures.ipynb #b097240b
 def _parcel_rows(atlas: PictureAtlas, heldout: int) -> Iterator[dict[str, Any]]:
     for number, about in atlas.parcels.iterrows():
-        ends = np.tanh(np.arctanh(np.clip(about.r, -0.999, 0.999)) + np.array([-1.96, 1.96]) / math.sqrt(heldout - 3))
-        yield row("parcels", "r", Estimate(about.r, *ends, heldout), parcel=number, **about.drop("r"))
+        low, high = np.tanh(
+            np.arctanh(np.clip(about.r, -0.999, 0.999)) + np.array([-1.96, 1.96]) / math.sqrt(heldout - 3)
+        )
+        yield row("parcels", "r", Estimate(about.r, low, high, heldout), parcel=number, **about.drop("r"))
 
 
 def _overlay_rows(atlas: PictureAtlas, scenes: Sequence[Scene], first: int, seed: int) -> Iterator[dict[str, Any]]:
     "A row for each patch of each overlay in the figure. The scenes are drawn again from their seed."
     parcels = atlas.parcels
     shared = parcels[parcels.kind == "shared"].sort_values("r", ascending=False).index
-    steps = np.unique(np.linspace(0, len(shared) - 1, 6).round().astype(int)) if len(shared) else []
+    steps = np.unique(np.linspace(0, len(shared) - 1, min(6, len(shared))).round().astype(int))
     chosen = [*shared[steps], *parcels[parcels.kind == "visual"].nlargest(2, "size").index] or [0]
     shown = [("top pictures", parcel, scene) for parcel in chosen for scene in atlas.arrays["top_numbers"][parcel]]
     richest = max(range(first, len(scenes)), key=lambda number: len({thing.facts for thing in scenes[number].things}))
@@ -153,7 +155,7 @@ def _finding(tables: Tables) -> str:
         f"Parcels find the caption of {ours:.0%} of pictures, and the raw stream that of {raw:.0%}"
     )
 
-# %% ../../../nbs/7_beyond/74_pictures.ipynb #52a79a58
+# %% ../../../nbs/7_beyond/74_pictures.ipynb #00f3017d
 def draw(tables: Tables) -> dict[str, Figure]:
     "Some parcels, one picture's parcels, the three kinds, and retrieval."
     table = tables["pictures"]
@@ -165,7 +167,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     )
     note += "A patch is lit where the parcel is active. Lines: 95% intervals."
     figure.supxlabel(textwrap.fill(note, 128), x=0.005, ha="left", fontsize=7, color="0.3")
-    upper, middle, lower = figure.subfigures(3, height_ratios=[3, 1.6, 2.2])
+    upper, middle, lower = figure.subfigures(3, height_ratios=[3, 1.6, 2.2], squeeze=False).flat
 
     upper.suptitle(
         "a  Top pictures of shared parcels, from the best to the worst, and of visual ones", x=0.005, ha="left", size=9
@@ -179,6 +181,6 @@ def draw(tables: Tables) -> dict[str, Figure]:
     left, right = lower.subplots(1, 2, width_ratios=[1.25, 1])
     _draw_kinds(left, parcels)
     left.set_title("c  Three kinds of parcel")
-    scores = table[table.metric == "retrieval"].replace({"random parcels": "random_parcels"})
+    scores = table[table.metric == "retrieval"]
     dots(right, scores, "method").set(title="d  Retrieval", xlabel="share given their own caption", xlim=(-0.03, 1.03))
     return {"pictures": figure}

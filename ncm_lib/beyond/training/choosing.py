@@ -118,7 +118,7 @@ def _tasks(atlas: Instrument, pool: Pool, settings: Settings, store: Store) -> d
         raise NcmError("No capability has both training and held-out items, so the choice of data cannot be tested.")
     return dict(list(tasks.items())[: settings.chosen_capabilities])
 
-# %% ../../../nbs/7_beyond/training/choosing.ipynb #f086c633
+# %% ../../../nbs/7_beyond/training/choosing.ipynb #84963a63
 def choosing_trials(atlas: Instrument, settings: Settings, store: Store) -> pd.DataFrame:
     "A row for each capability and ranking, with the fall in loss on its own items and on the others'."
     pool = stored_pool(atlas, settings, store)
@@ -128,7 +128,7 @@ def choosing_trials(atlas: Instrument, settings: Settings, store: Store) -> pd.D
     rng, rows = np.random.default_rng(settings.seed), []
     with torch.no_grad():
         untrained = {name: upper.losses(task.tests).cpu().numpy() for name, task in tasks.items()}
-    for name, task in progress(tasks.items(), "choosing data"):
+    for name, task in progress(list(tasks.items()), "choosing data"):
         others = [other for other in tasks if not tasks[other].datasets & task.datasets]
         tests = task.tests + [tasks[other].tests[0] for other in others]
         before = np.r_[untrained[name], [untrained[other][0] for other in others]]

@@ -102,7 +102,7 @@ def taught(ask: Asker, asked: pd.DataFrame, targets: np.ndarray, **options: Any)
         train(trainable(adapted), loss, range(len(asked)), **options)
         yield adapted
 
-# %% ../../../nbs/7_beyond/training/confidence.ipynb #b83cdcb8
+# %% ../../../nbs/7_beyond/training/confidence.ipynb #ad426803
 def held_out_trials(
     ask: Asker, before: pd.DataFrame, held: pd.Series, save: str | None = None, **options: Any
 ) -> pd.DataFrame:
@@ -111,7 +111,7 @@ def held_out_trials(
     targets = confidence_targets(training)
     shuffled = np.random.default_rng(options["seed"]).permutation(targets)
     tables = {}
-    for method, lesson in progress({"trained": targets, "shuffled_confidence": shuffled}.items(), "teaching"):
+    for method, lesson in progress([("trained", targets), ("shuffled_confidence", shuffled)], "teaching"):
         with taught(ask, training, lesson, **options) as adapted:
             tables[method] = ask(tests)
             if save and method == "trained":

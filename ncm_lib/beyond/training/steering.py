@@ -157,7 +157,7 @@ def _tested(upper: Upper, cases: pd.DataFrame, texts: Sequence[Encoded]) -> pd.D
     read = pd.DataFrame({"fact": range(len(texts)), "kind": "ordinary", "score": upper.losses(texts).cpu().numpy()})
     return pd.concat([asked, read])
 
-# %% ../../../nbs/7_beyond/training/steering.ipynb #30073bb9
+# %% ../../../nbs/7_beyond/training/steering.ipynb #016711e0
 def steering_trials(atlas: Instrument, settings: Settings, store: Store) -> pd.DataFrame:
     "A row for each method and test case."
     model, facts = atlas.model, known_facts(settings, store)
@@ -176,7 +176,7 @@ def steering_trials(atlas: Instrument, settings: Settings, store: Store) -> pd.D
 
     upper = Upper(model, atlas.saes[-2:][0].layer)
     tables = [_tested(upper, tests, texts).assign(method="untrained")]
-    for method, (learner, note) in progress(learners(atlas, upper, choosing, settings.seed).items(), "learning"):
+    for method, (learner, note) in progress(list(learners(atlas, upper, choosing, settings.seed).items()), "learning"):
         rates = settings.gain_lora_rates if method == "rank_one_lora" else settings.gain_rates
         rate = best_rate(upper, learner, rates, training, validation, settings)
         with learner() as parameters:

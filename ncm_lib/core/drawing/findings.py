@@ -45,7 +45,7 @@ class Comparison(NamedTuple):
         found = pd.concat([ours, also, controls]).assign(is_control=lambda each: each.method.isin(controls.method))
         return found if len(controls) else found[:0]
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #cf756094
+# %% ../../../nbs/0_core/drawing/findings.ipynb #3699f2c2
 def lead(table: pd.DataFrame, comparison: Comparison) -> tuple[Estimate, str]:
     "Our lead over the strongest control, and that control."
     scores = comparison.scores(table)
@@ -56,8 +56,8 @@ def lead(table: pd.DataFrame, comparison: Comparison) -> tuple[Estimate, str]:
         value, *ends = comparison.paired_sign * paired.iloc[0][["value", "low", "high"]].to_numpy(float)
         return Estimate(value, min(ends), max(ends), int(ours.n)), control.method
     first, second = (ours, control) if comparison.better > 0 else (control, ours)
-    ends = ["value", "low", "high"]
-    return difference(Estimate(*first[ends], int(ours.n)), Estimate(*second[ends])), control.method
+    estimates = (Estimate(each.value, each.low, each.high, int(ours.n)) for each in (first, second))
+    return difference(*estimates), control.method
 
 
 def finding(table: pd.DataFrame, comparison: Comparison) -> str:

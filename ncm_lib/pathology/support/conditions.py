@@ -53,7 +53,7 @@ def adapted(by_strength: Mapping[float, np.ndarray], wanted: np.ndarray) -> np.n
     nearest = abs(wanted[:, None] - list(by_strength)).argmin(1)
     return np.array(list(by_strength.values()))[nearest, np.arange(len(wanted))]
 
-# %% ../../../nbs/2_pathology/support/conditions.ipynb #6c4c3c85
+# %% ../../../nbs/2_pathology/support/conditions.ipynb #f07f3372
 @dataclass
 class SteeringStudy:
     "Steering for one pathology."
@@ -93,7 +93,8 @@ class SteeringStudy:
         return found | self._adaptive(responses, found, list(vectors))
 
     def _adaptive(self, responses: Responses, constant: Outcomes, methods: Sequence[str]) -> Outcomes:
-        strengths, found = self.trials.settings.strengths, {}
+        strengths = self.trials.settings.strengths
+        found: Outcomes = {}
         for suffix, gate in self.gates.items():
             need = expit(gate.decision_function(getattr(responses, GATES[suffix])))
             for method in methods:

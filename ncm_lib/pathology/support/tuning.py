@@ -94,7 +94,7 @@ def _lead_rows(test: Scored, tuned: dict[str, float]) -> Iterator[dict[str, Any]
             lead = test.after_harm((ours, chosen[ours]), (rival, chosen[rival]))
             yield row(ours, f"lead_over_{rival}", lead, strength=chosen[ours], verdict=verdict(lead))
 
-# %% ../../../nbs/2_pathology/support/tuning.ipynb #61c4ef00
+# %% ../../../nbs/2_pathology/support/tuning.ipynb #e0a8000c
 def _scored(study: SteeringStudy, split: Split, tuned: dict[str, float] | None = None) -> Scored:
     "With the `tuned` strengths, the controls run too."
     outcomes = {
@@ -115,5 +115,5 @@ def steering_rows(study: SteeringStudy, tune: Split, test: Split) -> list[dict[s
     paper_size = study.directions.size(study.directions.paper_rule())
     for each in rows:
         each["tuned"] = each["strength"] == tuned.get(each["method"], each["strength"])
-        each["push"] = each["strength"] * (paper_size if each["method"].startswith("paper_rule") else 1)
+        each["push"] = float(each["strength"]) * (paper_size if each["method"].startswith("paper_rule") else 1)
     return rows

@@ -36,7 +36,7 @@ def _in_scope(rule: Rule, table: pd.DataFrame) -> pd.DataFrame:
 def _scores(rule: Rule, rows: pd.DataFrame, name: str) -> pd.DataFrame:
     return rows[(rows.metric == rule.metric) & (rows[rule.label] == name)] if len(rows) else rows
 
-# %% ../../../nbs/5_results/support/deciding.ipynb #e89b80a8
+# %% ../../../nbs/5_results/support/deciding.ipynb #5c0a7d4d
 def _lead(rule: Rule, rows: pd.DataFrame, ours: Estimate, control: str, theirs: Estimate) -> Estimate:
     if rule.paired and control in rule.controls:
         query = rule.paired.format(control.split(", ")[-1], ours=rule.ours)
@@ -71,4 +71,4 @@ def apply_rule(rule: Rule, table: pd.DataFrame) -> dict[str, Any]:
     entry |= {"our_value": ours.value, "low": ours.low, "high": ours.high, "n": ours.n}
     entry |= {"control": plain_name(control), "control_value": controls[control].value}
     entry |= own.iloc[0][["model", "dataset"]].to_dict()
-    return entry | decided(_lead(rule, rows, ours, control, controls[control]), rule.margin, entry["dataset"])
+    return entry | decided(_lead(rule, rows, ours, control, controls[control]), rule.margin, own.dataset.iloc[0])

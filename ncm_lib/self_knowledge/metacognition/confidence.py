@@ -110,9 +110,9 @@ def _withdrawals(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFram
     margins = np.reshape([-np.diff(each.log_p) for each in tree(queries)], (len(trials), len(PENALTIES), 2))
     return pd.DataFrame(margins @ [0.5, -0.5], trials.index, [f"keep {penalty}" for penalty in PENALTIES])
 
-# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #306d65f0
+# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #2bee057d
 def _ask(
-    model: LanguageModel, trials: pd.DataFrame, settings: StudyOptions, layers: Sequence[int], offers: int
+    model: LanguageModel, trials: pd.DataFrame, settings: ConfidenceOptions, layers: Sequence[int], offers: int
 ) -> tuple[pd.DataFrame, np.ndarray]:
     "One model's trials in order. Without `layers`, decisions only."
     tree = Tree(model, layers, settings.tree_tokens)

@@ -27,7 +27,7 @@ from ...core.statistics.probes import Folds, fold_numbers, from_draws, group_wei
 from ...core.statistics.stats import row
 from ...core.statistics.verdicts import Row, claim, untestable
 
-# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #1219d029
+# %% ../../../nbs/4_self_knowledge/support/carriers.ipynb #e3008092
 def latents_at(streams: np.ndarray, saes: Sequence[Dictionary]) -> sp.csr_array:
     "Items x latents, from items x the SAEs' layers x width."
     return sparse_latents([torch.tensor(streams[:, i], device=d.sae.device) for i, d in enumerate(saes)], saes)
@@ -43,7 +43,7 @@ def _held_out(x: np.ndarray, y: np.ndarray, folds: Folds) -> np.ndarray:
 
 def _controls(latents: sp.csr_array, atlas: Atlas, settings: StudyOptions) -> dict[str, list[np.ndarray]]:
     "Each control's sets of features. No label is used."
-    seeds = settings.seed + np.arange(settings.random_parcel_sets)
+    seeds = range(settings.seed, settings.seed + settings.random_parcel_sets)
     streams = written_streams(latents, atlas.saes)
     return {
         "shuffled parcels": [(latents @ atlas._shuffled_membership(seed)).toarray() for seed in seeds],
