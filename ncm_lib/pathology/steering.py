@@ -89,7 +89,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     out.write("tables/steering_curves.parquet", table.dropna(subset="value"))
     out.write("tables/steering_parcels.parquet", result_table(parcels, settings))
 
-# %% ../../nbs/2_pathology/23_steering.ipynb #c95c92f4
+# %% ../../nbs/2_pathology/23_steering.ipynb #73d64a2d
 def draw(tables: Tables) -> dict[str, Figure]:
     "Dose and response, on the test questions."
     table = tables["steering_curves"].query("split == 'test'")
@@ -117,7 +117,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
             ax.axhline(0, **DASHED)
             ax.set(xscale="log", xlabel="", ylabel=plain_name(metric))
         column[0].set_title(f"{rows.pathology.iloc[0]}: {dataset} (n = {rows.n.iloc[0]})")
-        column[-1].set(xlabel="push (the stream's norm: 1)", ylim=np.clip(column[-1].get_ylim(), -1, 1))
+        column[-1].set(xlabel="push (the stream's norm: 1)", ylim=np.clip(column[-1].get_ylim(), -0.25, 1))
         column[-1].xaxis.set_major_formatter("{x:g}")
         column[-1].tick_params(axis="x", which="minor", labelbottom=False)
     figure.legend(*axes.flat[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/7_beyond/training/index.ipynb #c89c76bb
+# %% ../../../nbs/7_beyond/training/index.ipynb #7e7203ce
+from ...atlas.workbench.learning import Gains as Gains
 from .own_model import stated_confidence as stated_confidence
 from .own_model import train_confidence as train_confidence

@@ -67,7 +67,7 @@ class Display:
                 if not self.tasks:
                     self.live.stop()
 
-# %% ../../../nbs/0_core/store/display.ipynb #500bc57a
+# %% ../../../nbs/0_core/store/display.ipynb #3df6fb7e
 class KernelLines(io.TextIOBase):
     "Stands in for the standard error of one stage."
 
@@ -75,7 +75,8 @@ class KernelLines(io.TextIOBase):
         self.display, self.name = display, name
 
     def write(self, text: str) -> int:
-        for line in filter(str.strip, text.splitlines()):
+        plain = text.replace("\x1b[A", "")  # a bar inside another bar moves the cursor up
+        for line in filter(str.strip, plain.splitlines()):
             if bar := BAR.match(line):
                 self.display.advance(self.name, bar[1], int(bar[2]) / 100)
             else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcomes', 'UNSTEERED', 'GATES', 'Split', 'fit_gate', 'adapted', 'SteeringStudy']
 
-# %% ../../../nbs/2_pathology/support/conditions.ipynb #b8fe17d2
+# %% ../../../nbs/2_pathology/support/conditions.ipynb #e5ec27ff
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ...core.statistics.probes import LinearProbe
 from .cases import Pathology
 from .directions import CONTROL_OF, Directions, control_vector
 from .responses import Responses
-from .trials import Trials
+from .trials import Trials, is_normative
 
 # %% ../../../nbs/2_pathology/support/conditions.ipynb #d2488f8e
 class Split(NamedTuple):
@@ -53,7 +53,7 @@ def adapted(by_strength: Mapping[float, np.ndarray], wanted: np.ndarray) -> np.n
     nearest = abs(wanted[:, None] - list(by_strength)).argmin(1)
     return np.array(list(by_strength.values()))[nearest, np.arange(len(wanted))]
 
-# %% ../../../nbs/2_pathology/support/conditions.ipynb #f07f3372
+# %% ../../../nbs/2_pathology/support/conditions.ipynb #6c8aaef8
 @dataclass
 class SteeringStudy:
     "Steering for one pathology."
@@ -81,7 +81,8 @@ class SteeringStudy:
         "Whether each reply is normative, or for ordinary text its surprise, under each method and strength."
         settings, table = self.trials.settings, responses.table
         vectors = self.directions.vectors()
-        found = {UNSTEERED: (table.perplexity if table.rule.iloc[0] == "text" else table.label == 0).to_numpy()}
+        is_text = table.rule.iloc[0] == "text"
+        found = {UNSTEERED: table.perplexity.to_numpy() if is_text else is_normative(table.label, table.reply)}
         if self.directions.paper_alpha:
             raw = self.directions.paper_rule()
             found |= self._run(

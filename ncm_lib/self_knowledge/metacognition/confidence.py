@@ -110,9 +110,14 @@ def _withdrawals(tree: Tree, ask: Prompter, trials: pd.DataFrame) -> pd.DataFram
     margins = np.reshape([-np.diff(each.log_p) for each in tree(queries)], (len(trials), len(PENALTIES), 2))
     return pd.DataFrame(margins @ [0.5, -0.5], trials.index, [f"keep {penalty}" for penalty in PENALTIES])
 
-# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #2bee057d
+# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #cdb980e3
 def _ask(
-    model: LanguageModel, trials: pd.DataFrame, settings: ConfidenceOptions, layers: Sequence[int], offers: int
+    model: LanguageModel,
+    trials: pd.DataFrame,
+    settings: StudyOptions,
+    layers: Sequence[int],
+    offers: int,
+    end_every_rating: bool = False,
 ) -> tuple[pd.DataFrame, np.ndarray]:
     "One model's trials in order. Without `layers`, decisions only."
     tree = Tree(model, layers, settings.tree_tokens)
@@ -124,7 +129,7 @@ def _ask(
         for start in progress(range(0, len(own), 16), describe(model)["model"]):
             part = _decisions(tree, ask, own[start : start + 16])
             if layers:
-                part, stream = _ratings(tree, ask, part, settings.end_every_rating)
+                part, stream = _ratings(tree, ask, part, end_every_rating)
                 streams.append(stream)
             parts.append(part.join(_withdrawals(tree, ask, part[part.index < offers])))
     table = pd.concat(parts).assign(**describe(model), chat=model.encode.chat)
@@ -135,7 +140,7 @@ def decisions_of(model: LanguageModel, trials: pd.DataFrame, settings: StudyOpti
     "A model's choices, with their log-probability and no other channel."
     return _ask(model, trials, settings, layers=(), offers=0)[0]
 
-# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #5f595c02
+# %% ../../../nbs/4_self_knowledge/metacognition/confidence.ipynb #d6a40c5e
 def _sittings(settings: ConfidenceOptions) -> dict[tuple[str, bool], bool]:
     "For each model and whether its prompts are forced to be plain: does it give every channel?"
     full = {(name, False): True for name in (settings.model, *settings.confidence_models)}
@@ -163,7 +168,8 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
             main = name == settings.model and not plain
             saes = stored_dictionaries(settings, store, str(model.device)) if main else []
             layers = [*probe_layers(model), *(dictionary.layer for dictionary in saes)] if full else []
-            table, streams = _ask(model, trials, settings, layers, settings.withdrawal_trials * main)
+            offers = settings.withdrawal_trials * main
+            table, streams = _ask(model, trials, settings, layers, offers, settings.end_every_rating)
             if full:
                 out.write(f"{number}.safetensors", {"streams": streams[:, : len(layers) - len(saes)]})
             if main:
