@@ -162,8 +162,8 @@ def agreement_by_source(predicted: np.ndarray, found: np.ndarray, counted: np.nd
     rows = zip(predicted, found, counted, strict=True)
     return np.array([spearman(one[own], other[own]) if own.sum() > 2 else np.nan for one, other, own in rows])
 
-# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #4306ea1b
-MEASURED_PAIRS = 2.5  # for each token; the lesson's run tests this value
+# %% ../../../nbs/1_atlas/support/causal_edges.ipynb #a0b47bef
+MEASURED_PAIRS = 1.4  # for each token; the lesson's run tests this value
 
 
 def usual_activity(atlas: Instrument) -> np.ndarray:

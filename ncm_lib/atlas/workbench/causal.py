@@ -33,7 +33,7 @@ def _check_number(name: str, value: Any, least: int, most: float = math.inf, who
         span = f"from {least} to {most}" if math.isfinite(most) else f"of at least {least}"
         raise NcmError(f"{name} must be a {'whole ' * whole}number {span}, not {value!r:.40}.")
 
-# %% ../../../nbs/1_atlas/workbench/causal.ipynb #ad7887c3
+# %% ../../../nbs/1_atlas/workbench/causal.ipynb #b5e5378b
 class _Connecting(Instrument):
     def measure_connectome(
         self, texts: Any, *, tokens: int = 48, measured: float | None = None, exact: bool = False
@@ -42,8 +42,8 @@ class _Connecting(Instrument):
 
         tokens: how many of each answer's first tokens are used.
         measured: pairs of a token and a parcel that go through the blocks, for each token. More is slower and closer
-            to the exact removals. The default is 2.5.
-        exact: really remove each parcel from each text, which takes ten times as long or more.
+            to the exact removals. The default is 1.4.
+        exact: really remove each parcel from each text, which takes about ten times as long.
         """
         from ncm_lib.atlas.support.causal_edges import MEASURED_PAIRS, causal_connectome
 

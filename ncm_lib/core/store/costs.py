@@ -145,11 +145,28 @@ def _main_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
         "influence": settings.influence_items * (sizes.item + sizes.k * settings.influence_tokens),
     } | dict.fromkeys(["monitor", "sidecar"], 0)  # these load the model, and barely run it
 
-# %% ../../../nbs/0_core/store/costs.ipynb #b74967ff
+# %% ../../../nbs/0_core/store/costs.ipynb #dae8f50c
+def _beyond_tokens(settings: Settings, sizes: Sizes) -> dict[str, float]:
+    planted = 7 * settings.diff_steps * settings.diff_batch * (settings.diff_text_tokens + 30)
+    chosen = 4 * settings.chosen_capabilities * settings.chosen_tokens
+    learnt = 4 * (settings.gain_steps + len(settings.gain_rates) * settings.gain_search_steps) * settings.gain_batch
+    return {
+        "diff": 3 * planted + 1500 * settings.diff_compared_texts,
+        "causal": 0.4 * sizes.k * settings.causal_texts * settings.causal_tokens + 2000 * settings.traced_answers,
+        "training": 4 * chosen + 80 * learnt + 50 * settings.stated_questions,
+        "bases": 2 * settings.layer_depth * sizes.tokens,
+        "any_paradigm": 10
+        * len(settings.searched_paradigms)
+        * settings.paradigm_read_people
+        * settings.paradigm_read_choices,
+    }
+
+# %% ../../../nbs/0_core/store/costs.ipynb #0dde7d9e
 def models_of(settings: Settings) -> dict[str, list[tuple[str, float]]]:
     "For each stage, the language models that it runs, and the tokens through each."
     n, asked = Sizes.of(settings), settings.choice_trials + settings.invented_trials
-    used = {name: [(settings.model, tokens)] for name, tokens in _main_tokens(settings, n).items()}
+    main_tokens = _main_tokens(settings, n) | _beyond_tokens(settings, n)
+    used = {name: [(settings.model, tokens)] for name, tokens in main_tokens.items()}
     used["programs"] = [(settings.code_model or settings.model, used["programs"][0][1])]
     used["descriptions"] = [(settings.annotator, 200 * n.k)] * bool(settings.annotator and not settings.annotator_url)
     used["confidence"] = [
@@ -214,7 +231,7 @@ def operations(settings: Settings, stages: Sequence[str]) -> dict[str, float]:
     weights = sum(12 * int(size.split("x")[0]) * int(size.split("x")[1]) ** 2 for size in settings.synthetic_sizes)
     return found | {"synthetic": 15 * weights * 768 * max(settings.synthetic_steps) * settings.synthetic_seeds}
 
-# %% ../../../nbs/0_core/store/costs.ipynb #815f17a7
+# %% ../../../nbs/0_core/store/costs.ipynb #591b8a13
 def array_seconds(settings: Settings) -> dict[str, float]:
     sizes = Sizes.of(settings)
     people = 3.7 if settings.human_data == "public" else 1.2
@@ -234,6 +251,11 @@ def array_seconds(settings: Settings) -> dict[str, float]:
         "metacognition": settings.choice_trials * (1 + len(settings.confidence_models)) / 25,
         "code_probes": _listed(settings.code_sets) * settings.code_samples / 6,
         "synthetic": 8 * settings.synthetic_seeds * (1 + len(settings.synthetic_steps)) * len(settings.synthetic_sizes),
+        "pictures": (0.1 if settings.picture_model == "tiny" else 3) * settings.picture_count,
+        "any_paradigm": 0.15
+        * len(settings.searched_paradigms)
+        * settings.paradigm_groups
+        * settings.paradigm_iterations,
         "scaling": settings.scaling_shape[0] * settings.scaling_shape[1] * settings.scaling_shape[2] / 1.5e8,
     }
 

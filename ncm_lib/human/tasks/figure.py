@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ...core.drawing.findings import framed, lettered
 from ...core.drawing.plots import DASHED, clip, dots
 
-# %% ../../../nbs/3_human/tasks/figure.ipynb #b671fa1f
+# %% ../../../nbs/3_human/tasks/figure.ipynb #0d442f05
 def _finish(ax: Axes, xlabel: str, legend: bool = True) -> None:
     ax.set_xlabel(xlabel)
     ax.axvline(0, **DASHED)
@@ -43,13 +43,13 @@ def _known(ax: Axes, table: pd.DataFrame) -> str:
         return "No paradigm lists a known answer"
     labels = rows.method + rows.found.map({1: "", 0: " (missed)"})
     dots(ax, rows.assign(label=labels), "label")
-    _finish(ax, "% of the baseline's loss saved", legend=False)
+    _finish(ax, "% of loss saved", legend=False)
     found = rows[rows.found == 1]
     return (
         f"It finds {len(found)} of {len(rows)} known answers; {(found.low > 0).sum()} clearly help on held-out people"
     )
 
-# %% ../../../nbs/3_human/tasks/figure.ipynb #efdd3329
+# %% ../../../nbs/3_human/tasks/figure.ipynb #95cd090e
 def _pattern(ax: Axes, table: pd.DataFrame) -> str:
     rows = table.query("metric == 'pattern'")
     if rows.empty:
@@ -61,26 +61,27 @@ def _pattern(ax: Axes, table: pd.DataFrame) -> str:
     values = rows.pivot(index="condition", columns="method", values="value")
     misses = values.sub(values.people, axis=0).abs().mean()
     return (
-        f"{clip(rows.paradigm.iloc[0], 22).capitalize()}: discovered agents miss people's means by "
-        f"{misses.discovered:.1f}, baseline agents by {misses.baseline:.1f}"
+        f"{clip(rows.paradigm.iloc[0], 22).capitalize()}: the discovered model misses people by "
+        f"{misses.discovered:.1f}, the baseline by {misses.baseline:.1f}"
     )
 
 
 def _guidance(ax: Axes, table: pd.DataFrame) -> str:
     leads = table.query("metric == 'short_gain_percent_lead' and paradigm != 'all'")
     if leads.empty:
-        ax.set_axis_off()
+        dots(ax, _counted(table.query("metric == 'gain_over_chance'")), "label")
+        _finish(ax, "its gain over guessing (nats)", legend=False)
         return "Hints were not tested: the language model is not clearly better than chance"
     rows = table.query("metric == 'short_gain_percent'")
     dots(ax, rows, "paradigm", "method", width=22)
     _finish(ax, "% saved by a short search")
     return f"Where the model beats chance, parcel hints are clearly ahead in {(leads.low > 0).sum()} of {len(leads)}"
 
-# %% ../../../nbs/3_human/tasks/figure.ipynb #915b9dd7
+# %% ../../../nbs/3_human/tasks/figure.ipynb #5c4c7368
 def search_figure(table: pd.DataFrame) -> Figure:
     recovered = table.query("metric == 'exactly_recovered' and paradigm == 'all'").iloc[0]
     note = (
-        "Lines: 95% intervals over people; in d, the middle 95% of shuffled hints. The search names exactly the "
+        "Lines: 95% intervals over people, or the middle 95% of shuffled hints. The search names exactly the "
         f"planted mechanisms in {recovered.value * recovered.n:.0f} of {recovered.n:.0f} groups of simulated people."
     )
     if len(unhinted := table.query("metric == 'gain_over_chance' and low <= 0")):

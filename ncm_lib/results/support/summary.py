@@ -20,7 +20,7 @@ from ...human.support.figures import HUMAN_COMPARISONS
 from ...pathology.support.figures import pathology_comparisons
 from ..figures import atlas_comparisons
 
-# %% ../../../nbs/5_results/support/summary.ipynb #332081ad
+# %% ../../../nbs/5_results/support/summary.ipynb #70aa728b
 def summary_table(figures: Tables) -> pd.DataFrame:
     "A row for each comparison that could be measured, from the tables of the main figures."
     rows = []
@@ -40,8 +40,11 @@ def summary_table(figures: Tables) -> pd.DataFrame:
 
 def draw_summary(table: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(PAGE_WIDTH, 1 + 0.34 * len(table)), layout="constrained")
-    ahead, behind = (table.low > 0).sum(), (table.high < 0).sum()
-    title = f"Parcels are ahead of their strongest control in {ahead} of {len(table)} tests, and behind in {behind}"
+    real = table[~table.dataset.str.contains("simulated", case=False)]
+    ahead, behind = (real.low > 0).sum(), (real.high < 0).sum()
+    title = (
+        f"On real data, parcels lead their strongest control in {ahead} of {len(real)} tests, and trail it in {behind}"
+    )
     figure.suptitle(title, x=0.005, ha="left", size=10, weight="bold")
     note = f"{table.model.iloc[0]}. Lines: 95% intervals. Each row has its own scale. Dashed: no difference."
     figure.supxlabel(textwrap.fill(note, 128), x=0.005, ha="left", fontsize=7, color="0.3")

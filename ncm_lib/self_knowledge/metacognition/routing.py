@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['SHARES', 'routed_accuracy', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #aa343c9f
+# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #d5e38da6
 from collections.abc import Iterator
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...core.drawing.findings import framed, lettered
@@ -95,12 +96,21 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     rows = [*_routing_rows(*observers), *_efficiency_rows(observers, settings.human_data == "public", settings)]
     out.write("tables/routing.parquet", result_table(rows, settings, columns="subject", dataset=DATASET))
 
-# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #5aff60df
+# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #af9ab2b4
+def _draw_ratios(ax: Axes, ratios: pd.DataFrame) -> None:
+    is_person = ratios.subject.notna() & (ratios.subject != "all")
+    dots(ax, ratios[~is_person], "model").set(xlabel="M-ratio (dashed: ideal)")
+    ax.plot(ratios.value[is_person], np.full(is_person.sum(), (~is_person).sum() - 1), "|", color="0.4")
+    ax.axvline(1, **DASHED)
+    lettered(ax, 1, "How efficient the confidence is")
+
+
 def draw(tables: Tables) -> dict[str, Figure]:
     table = tables["routing"]
     curves, ratios = table[table.metric == "accuracy"], table[table.metric == "m_ratio"]
-    note = f"n = {curves.n.iloc[0]} questions. Bands and lines: 95% intervals. A missing M-ratio was withheld."
-    figure, (left, right) = framed(table.assign(model=curves.model.iloc[0]), [2.8], 2, note)
+    note = f"n = {curves.n.iloc[0]} questions. Bands and lines: 95% intervals. An M-ratio needs 50 errors and d′ ≥ 0.5."
+    has_ratios = bool(ratios.value.notna().any())
+    figure, (left, *others) = framed(table.assign(model=curves.model.iloc[0]), [2.8], 1 + has_ratios, note)
     for style, (name, rows) in enumerate(curves.groupby("method", sort=False)):
         curve(left, rows, "cost", style, name)
     left.set(xlabel="cost (the large model alone: 1)", ylabel="accuracy")
@@ -108,9 +118,6 @@ def draw(tables: Tables) -> dict[str, Figure]:
     lead = table[table.metric == "lead_over_random"].iloc[0]
     relation = "beats" if lead.low > 0 else "loses to" if lead.high < 0 else "is not clearly apart from"
     lettered(left, 0, f"Routing by confidence {relation} routing at random")
-    is_person = ratios.subject.notna() & (ratios.subject != "all")
-    dots(right, ratios[~is_person], "model").set(xlabel="M-ratio (dashed: ideal)")
-    right.plot(ratios.value[is_person], np.full(is_person.sum(), (~is_person).sum() - 1), "|", color="0.4")
-    right.axvline(1, **DASHED)
-    lettered(right, 1, "How efficient the confidence is")
+    if has_ratios:
+        _draw_ratios(others[0], ratios)
     return {"routing": figure}
