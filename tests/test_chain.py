@@ -18,6 +18,7 @@ from ncm_lib import Atlas
 from ncm_lib.atlas.support.builtin_battery import builtin_capabilities, builtin_pairs
 from ncm_lib.core.settings import load_settings
 from ncm_lib.core.store import Store
+from ncm_lib.core.store.display import Display, KernelLines
 from ncm_lib.run.chain import select
 from ncm_lib.run.cli import main
 from ncm_lib.run.stages import STAGES
@@ -180,3 +181,12 @@ def test_the_benchmark_agrees_with_its_baselines(smoke):
     raced = table[table.metric == "sae_speedup"]
     assert raced.method.tolist() == ["SAELens, as it comes", "SAELens, fastest", "sparsify, fastest"] and raced.n.all()
     assert table.value[table.metric == "ari"].min() > 0.9 and "speed" in speed.draw({"speed": table})
+
+
+def test_a_bar_inside_another_leaves_no_escape_code_in_a_log(capsys):
+    display = Display(total=1)
+    with display.running("saes", "soon"):
+        KernelLines(display, "saes").write(
+            "\n\r    inner:  50% |#####     | 00:04 so far\x1b[A\n\x1b[A\nWarning: kept\n"
+        )
+    assert capsys.readouterr().err == "Warning: kept\n"

@@ -20,7 +20,7 @@ from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from .support.deciding import decided
 
-# %% ../../nbs/7_beyond/75_ledger.ipynb #cf57aabb
+# %% ../../nbs/7_beyond/75_ledger.ipynb #6b76f5a5
 STUDIES = ["diff", "causal", "training", "bases", "pictures", "any_paradigm"]
 
 
@@ -30,6 +30,8 @@ def ledger_rows(table: pd.DataFrame) -> Iterator[dict[str, Any]]:
         about = {"claim": each.claim, "metric": each.metric.removesuffix("_lead"), "n": each.n}
         control = {"control": plain_name(each.control), "control_value": each.control_value}
         outcome = decided(Estimate(each.value, each.low, each.high, each.n), each.margin, each.dataset)
+        if isinstance(reason := getattr(each, "reason", None), str) and reason:
+            outcome["reason"] = reason
         if each.model == short_name("tiny"):
             outcome |= {"verdict": "not testable", "reason": f"the model is {each.model}"}
         yield about | control | outcome | {"model": each.model, "dataset": each.dataset}

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['SHARES', 'routed_accuracy', 'run', 'draw']
 
-# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #d5e38da6
+# %% ../../../nbs/4_self_knowledge/metacognition/routing.ipynb #31c51565
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
