@@ -190,7 +190,7 @@ def test_a_trace_is_ordered_drawn_and_keeps_text_as_text(atlas):
 
 def test_trajectories_follow_the_reply_that_generate_gives(atlas):
     followed = atlas.trajectories(PAIR[0], max_new_tokens=6)
-    assert followed.replies[0].strip() == atlas.generate(PAIR[0], max_new_tokens=6)
+    assert followed.replies[0].strip() == atlas.generate(PAIR[0], max_new_tokens=6).rstrip("\ufffd")  # half a character
     assert followed.dwell.tokens.sum() == len(followed.activations[0]) and followed.plot().images
 
 

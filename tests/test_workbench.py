@@ -208,7 +208,9 @@ def test_equal_lengths_give_plain_means_and_scipys_paired_interval(seed):
     np.testing.assert_allclose(found.low * np.sqrt(np.var(scores, axis=1, ddof=1).mean(0)), peer.low)
 
 
-def test_each_picture_takes_and_returns_axes(atlas):
+def test_each_picture_takes_and_returns_axes(atlas, monkeypatch):
+    monkeypatch.setattr(atlas, "info", atlas.info)  # which is put back afterwards
+    atlas.measure_connectome(SUMS[:2], tokens=4)
     tables = {
         "comparison": [atlas.compare(SUMS[:5], STORIES[:5])],
         "ablation": [atlas.ablate(0, SUMS[:3])],

@@ -21,14 +21,14 @@ from ...core.drawing.plots import COLOURS, DASHED, clip, dots, heatmap, styled
 from ...core.settings import NcmError
 from ...core.statistics.stats import short_name
 
-# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #496b878e
+# %% ../../../nbs/1_atlas/workbench/pictures.ipynb #f2ead1c3
 @contextmanager
 def _canvas(atlas: Contents, ax: Axes | None, size: tuple[float, float], title: str) -> Iterator[Axes]:
     if not isinstance(ax, Axes | None):
         raise NcmError(f"ax must be matplotlib axes, not {type(ax).__name__}.")
     with styled():
         ax = ax or plt.subplots(figsize=size, layout="constrained")[1]
-        ax.set_title(drawable(f"{title}\n{short_name(atlas.info['settings']['model'])}"))
+        ax.set_title(drawable(f"{title}\n{short_name(atlas.info['settings']['model'])}"), parse_math=False)
         yield ax
         for label in [*ax.get_xticklabels(), *ax.get_yticklabels()]:
             label.set(parse_math=False, fontfamily=font_families())
