@@ -3204,6 +3204,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'ncm_lib/human/tasks/paradigm.py'),
                                               'ncm_lib.human.tasks.paradigm.Paradigm.typical': ( '3_human/tasks/paradigm.html#paradigm.typical',
                                                                                                  'ncm_lib/human/tasks/paradigm.py'),
+                                              'ncm_lib.human.tasks.paradigm._check_people': ( '3_human/tasks/paradigm.html#_check_people',
+                                                                                              'ncm_lib/human/tasks/paradigm.py'),
                                               'ncm_lib.human.tasks.paradigm._spelling': ( '3_human/tasks/paradigm.html#_spelling',
                                                                                           'ncm_lib/human/tasks/paradigm.py'),
                                               'ncm_lib.human.tasks.paradigm.read_trials': ( '3_human/tasks/paradigm.html#read_trials',

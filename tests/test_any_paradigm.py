@@ -171,7 +171,7 @@ def test_a_true_hint_is_ahead_and_arbitrary_hints_rarely_are():
 def own_file(tmp_path):
     "The file that the docs show, beside the choices of hyperbolic people."
     paradigm, rng = OURS["intertemporal"], np.random.default_rng(0)
-    table = planted(paradigm, ("hyperbolic",), paradigm.design(24, rng), rng)
+    table = planted(paradigm, ("hyperbolic",), paradigm.design(60, rng), rng)
     table.assign(choice=np.array(["now", "later"])[table.choice]).to_csv(tmp_path / "choices.csv", index=False)
     (tmp_path / "waiting.py").write_text(FILE, "utf-8")
     return tmp_path / "waiting.py"
@@ -284,3 +284,10 @@ def test_the_stage_runs_ours_and_a_users_file_and_tests_hints_only_above_chance(
     assert len(claims) == 3 and claims[["low", "high", "control_value", "margin"]].notna().all(axis=None)
     assert len(tables["any_paradigm_recovery"]) == 10
     assert len(any_paradigm.draw(tables)["any_paradigm"].subfigs) == 4
+
+
+@pytest.mark.parametrize(("last", "message"), [("ANN.,1,3", "'ann' and 'ANN.' one person"), ("Total,,3", "no choice")])
+def test_a_respelt_person_or_a_row_of_totals_is_named(tmp_path, last, message):
+    (path := tmp_path / "trials.csv").write_text(f"person,choice,x\nann,1,1\nann,2,2\n{last}\n")
+    with pytest.raises(NcmError, match=message):
+        read_trials(path, [1, 2], ["x"])

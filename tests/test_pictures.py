@@ -127,3 +127,10 @@ def test_the_stage_tests_on_the_last_quarter_of_the_scenes():
     assert claims.n.tolist() == [job.settings.picture_count // 4] * 2
     assert tables["pictures_overlays"].scene.min() >= job.settings.picture_count * 3 // 4
     assert list(study.draw(tables)) == ["pictures"]
+
+
+def test_the_table_of_captions_is_found_in_any_letter_case(tmp_path):
+    for number in range(20):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{number}.png")
+    (tmp_path / "Captions.CSV").write_text("file,caption\n" + "".join(f"{n}.png,Scene {n}.\n" for n in range(20)))
+    assert read_pictures(tmp_path)[19] == (tmp_path / "19.png", "Scene 19.")

@@ -49,7 +49,7 @@ def squared(image: Image.Image) -> Image.Image:
     side = min(max(image.size), LARGEST_SIDE)
     return image.resize((side, side))
 
-# %% ../../../nbs/7_beyond/pictures/files.ipynb #d948a101
+# %% ../../../nbs/7_beyond/pictures/files.ipynb #8fc9d90f
 PICTURE_RANGE = (20, 5000)
 _COLUMNS = {"file": ["file", "file_name", "image"], "caption": ["caption", "text"]}
 
@@ -57,13 +57,15 @@ _COLUMNS = {"file": ["file", "file_name", "image"], "caption": ["caption", "text
 def _in_folder(folder: Path) -> list[tuple[Path, str]]:
     if not folder.is_dir():
         raise NcmError(f"{folder} is not a folder. Give a folder of images and captions, or (image, caption) pairs.")
-    tables = [folder / f"{name}.{kind}" for name in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl")]
+    names = [f"{name}.{kind}" for name in ("captions", "metadata") for kind in ("csv", "tsv", "jsonl")]
+    tables = [file for file in sorted(folder.iterdir()) if file.name.lower() in names]
     captions: dict[Path, list[str]] = {}
-    for table in [each for each in tables if each.is_file()][:1]:
+    for table in tables[:1]:
         try:
             rows = read_rows(table, list(_COLUMNS), names=_COLUMNS)
         except NcmError as error:
-            raise NcmError(str(error).split("Say which")[0] + "It needs a file and a caption in each row.") from error
+            cause = str(error).split("Say which")[0].rstrip()
+            raise NcmError(f"{cause} It needs a file and a caption in each row.") from error
         for each in rows:
             captions.setdefault(folder / each["file"], []).append(each["caption"])
         return [(file, " ".join(texts)) for file, texts in captions.items()]

@@ -82,10 +82,21 @@ def two_options(lead: np.ndarray, last: Any, model: Model, p: Parameters) -> lis
     second = (1 - share) * expit(lead) + share / 2
     return [np.log1p(-second), np.log(second)]
 
-# %% ../../../nbs/3_human/tasks/paradigm.ipynb #e00dda21
+# %% ../../../nbs/3_human/tasks/paradigm.ipynb #995e1828
 def _spelling(label: Any) -> Any:
     text = str(label).strip().casefold()
     return float(text) if text.removeprefix("-").replace(".", "", 1).isdecimal() else text
+
+
+def _check_people(people: pd.Series, has_chosen: pd.Series, path: str | Path) -> None:
+    "Refuse two spellings of one person, and a person who is no more than a row of totals."
+    names = people.drop_duplicates()
+    plain = names.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if plain.duplicated().any():
+        first, second, *_ = names[plain == plain[plain.duplicated()].iloc[0]]
+        raise NcmError(f"{path}: are '{first}' and '{second}' one person? Spell them alike, or more differently.")
+    if silent := sorted(set(names) - set(people[has_chosen])):
+        raise NcmError(f"{path}: the person '{silent[0]}' makes no choice. Remove those rows.")
 
 
 def read_trials(path: str | Path, options: Sequence[Any], columns: Sequence[str] = ()) -> pd.DataFrame:
@@ -98,4 +109,6 @@ def read_trials(path: str | Path, options: Sequence[Any], columns: Sequence[str]
     if choices.isna().any():
         listed = ", ".join(map(str, options))
         raise NcmError(f"{path}: the choice '{table.choice[choices.isna()].iloc[0]}' is not one of {listed}.")
-    return table.assign(choice=choices.astype(int), **{name: numbers(table, name, path) for name in columns})
+    table = table.assign(choice=choices.astype(int), **{name: numbers(table, name, path) for name in columns})
+    _check_people(table.person, table.choice >= 0, path)
+    return table
