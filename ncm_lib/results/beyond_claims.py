@@ -20,7 +20,7 @@ from ..core.store import Store, stage
 from ..core.store.files import Artefact
 from .support.deciding import decided
 
-# %% ../../nbs/7_beyond/75_ledger.ipynb #6b76f5a5
+# %% ../../nbs/7_beyond/75_ledger.ipynb #bb88787a
 STUDIES = ["diff", "causal", "training", "bases", "pictures", "any_paradigm"]
 
 
@@ -29,7 +29,8 @@ def ledger_rows(table: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for each in table[table.claim.fillna("") != ""].itertuples():
         about = {"claim": each.claim, "metric": each.metric.removesuffix("_lead"), "n": each.n}
         control = {"control": plain_name(each.control), "control_value": each.control_value}
-        outcome = decided(Estimate(each.value, each.low, each.high, each.n), each.margin, each.dataset)
+        data = "" if "simulated" in each.claim else each.dataset  # a claim about a simulation is tested by one
+        outcome = decided(Estimate(each.value, each.low, each.high, each.n), each.margin, data)
         if isinstance(reason := getattr(each, "reason", None), str) and reason:
             outcome["reason"] = reason
         if each.model == short_name("tiny"):
