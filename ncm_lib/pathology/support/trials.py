@@ -58,7 +58,7 @@ def is_normative(labels: ArrayLike, replies: Iterable[str]) -> np.ndarray:
     garbled = [len(words) >= 6 and 2 * len(set(words)) <= len(words) for words in openings]
     return (np.asarray(labels) == 0) & ~np.array(garbled, dtype=bool)
 
-# %% ../../../nbs/2_pathology/support/trials.ipynb #5b293621
+# %% ../../../nbs/2_pathology/support/trials.ipynb #51ae796d
 @dataclass
 class Trials:
     "Runs a model under `shifts`: cases x variants x layers x width."
@@ -102,7 +102,7 @@ class Trials:
         done = self._sharded("steering", work, [preface + cases[i].question for i in order], shifts[order], tokens)
         texts = [done[i] for i in order.argsort()]
         repeated = [case for case in cases for _ in texts[0]]
-        replies = sum(texts, [])
+        replies: list[str] = sum(texts, [])
         labels = label_replies(repeated, replies, self.settings, self.store)
         return is_normative(labels, replies).reshape(len(cases), -1)
 
