@@ -1913,6 +1913,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'ncm_lib/core/models/generation.py'),
                                                 'ncm_lib.core.models.generation.Generator._continue': ( '0_core/models/generation.html#generator._continue',
                                                                                                         'ncm_lib/core/models/generation.py'),
+                                                'ncm_lib.core.models.generation.Generator._read_shifted': ( '0_core/models/generation.html#generator._read_shifted',
+                                                                                                            'ncm_lib/core/models/generation.py'),
                                                 'ncm_lib.core.models.generation.Generator._stops': ( '0_core/models/generation.html#generator._stops',
                                                                                                      'ncm_lib/core/models/generation.py'),
                                                 'ncm_lib.core.models.generation.Generator.text': ( '0_core/models/generation.html#generator.text',

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ncm_lib.core.models.generation import Generator, replay
+from ncm_lib.core.models.hooks import hooked
 from ncm_lib.core.models.tap import shifted, tapped
 
 QUESTIONS = ["Name a metal.", "Name a gas, and say why you chose it.", "Hi", "What is two and two?"]
@@ -69,3 +70,20 @@ def test_a_given_answer_is_scored_like_the_librarys_loss(model):
     (reply,), item = replay(model, [0], [("Name a metal.", "Iron.")]), model.encode("Name a metal.", "Iron.")
     loss = model.network(torch.tensor([item.ids]), labels=torch.tensor([[-100] * item.start + reply.ids])).loss
     assert sum(reply.surprise) / len(reply.ids) == pytest.approx(loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("start_too", [False, True])
+@pytest.mark.parametrize("sizes", [[1.0, 1, 1, 1], [1.0, -1, 2, 0]])
+def test_a_shared_opening_changes_no_reply_that_is_steered_everywhere(model, start_too, sizes):
+    opening = "Read the next request with care, and then answer it in a few words. "
+    prompts = [model.encode.prompt(opening + question) for question in QUESTIONS]
+    shifts = torch.outer(torch.tensor(sizes), torch.tensor([0.1, 0.5]))[..., None, None] * torch.linspace(-1, 1, 32)
+    generate = Generator(model, [1], everywhere=True, start_too=start_too)
+    for prompt, own, variants in zip(prompts, shifts, generate(prompts, 5, shifts), strict=True):
+        for shift, reply in zip(own, variants, strict=True):
+            vectors = shift[0].expand(len(prompt) + len(reply.ids), 32).clone()
+            vectors[0] *= start_too
+            with hooked(model, {1: vectors.add}):
+                logits = model.network(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1]
+            assert reply.ids == logits.argmax(1).tolist()
+            assert reply.surprise == pytest.approx((-logits.log_softmax(1).amax(1)).tolist(), abs=1e-4)

@@ -85,7 +85,7 @@ class Rows:
         self.cache = getattr(output, "past_key_values", None)
         return output, last
 
-# %% ../../../nbs/0_core/models/generation.ipynb #940686d3
+# %% ../../../nbs/0_core/models/generation.ipynb #f00df60b
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -104,28 +104,42 @@ class Generator:
         self, prompts: Sequence[list[int]], max_tokens: int, shifts: Tensor | None = None
     ) -> list[list[Reply]]:
         "Prompts x variants. With `shifts` (prompts x variants x layers x width), no streams are recorded."
-        variants, early = self.samples if shifts is None else shifts.shape[1], shifts is not None and self.everywhere
-        prefix = Prefix(self.model, [] if early else os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
+        variants = self.samples if shifts is None else shifts.shape[1]
+        prefix = Prefix(self.model, os.path.commonprefix([p[:-2] for p in prompts]))  # type: ignore
         order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
         size = max(1, self.batch_rows // variants)
         rng = torch.Generator(self.model.device).manual_seed(self.seed)
 
         def write(batch: Sequence[int]) -> dict[int, list[Reply]]:
             each = torch.arange(len(batch), device=self.model.device).repeat_interleave(variants)
-            read = [batch[i] for i in each] if early else batch
-            rows = Rows(self.model, self.layers, prefix, len(read))
-            added = None if shifts is None else shifts[list(batch)].flatten(0, 1)
-            rows.shifts = added if early else None
-            rows.first_shifted = 0 if self.start_too else 1
-            rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in read])
-            if not early and (shifts is not None or variants > 1):
-                rows.keep(each)
-                rows.shifts = added
+            added = None if shifts is None else shifts[list(batch)]
+            if added is not None and self.everywhere:
+                rows = self._read_shifted([prompts[i] for i in batch], added, prefix.length)
+            else:
+                rows = Rows(self.model, self.layers, prefix, len(batch))
+                rows.feed(self.model.network.base_model, [prompts[i][prefix.length : -1] for i in batch])
+                if variants > 1:
+                    rows.keep(each)
+                rows.shifts = None if added is None else added.flatten(0, 1)
             done = self._continue(rows, [prompts[batch[i]][-1] for i in each], max_tokens, rng)
             return {i: done[at * variants : (at + 1) * variants] for at, i in enumerate(batch)}
 
         replies = {i: each for part in halving(write, order, size) for i, each in part.items()}
         return [replies[i] for i in range(len(prompts))]
+
+    def _read_shifted(self, prompts: Sequence[list[int]], shifts: Tensor, opening: int) -> Rows:
+        "A row for each prompt and variant. If all prompts get the same shifts, their opening is read once a variant."
+        network, variants = self.model.network.base_model, shifts.shape[1]
+        shared = opening if (shifts == shifts[0]).all() else 0
+        rows = Rows(self.model, self.layers, Prefix(self.model, []), variants * (1 if shared else len(prompts)))
+        rows.first_shifted = 0 if self.start_too else 1
+        if shared:
+            rows.shifts = shifts[0]
+            rows.feed(network, [prompts[0][:shared]] * variants)
+            rows.keep(torch.arange(variants, device=self.model.device).repeat(len(prompts)))
+        rows.shifts = shifts.flatten(0, 1)
+        rows.feed(network, [prompt[shared:-1] for prompt in prompts for _ in range(variants)])
+        return rows
 
     def _continue(self, rows: Rows, tokens: list[int], max_tokens: int, rng: torch.Generator) -> list[Reply]:
         replies = live = [Reply() for _ in tokens]

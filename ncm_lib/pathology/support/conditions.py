@@ -53,7 +53,7 @@ def adapted(by_strength: Mapping[float, np.ndarray], wanted: np.ndarray) -> np.n
     nearest = abs(wanted[:, None] - list(by_strength)).argmin(1)
     return np.array(list(by_strength.values()))[nearest, np.arange(len(wanted))]
 
-# %% ../../../nbs/2_pathology/support/conditions.ipynb #6c8aaef8
+# %% ../../../nbs/2_pathology/support/conditions.ipynb #b209e90a
 @dataclass
 class SteeringStudy:
     "Steering for one pathology."
@@ -104,11 +104,15 @@ class SteeringStudy:
         return found
 
     def control_outcomes(self, responses: Responses, tuned: Mapping[str, float]) -> Outcomes:
-        rng, found = np.random.default_rng(self.trials.settings.seed), Outcomes()
+        rng = np.random.default_rng(self.trials.settings.seed)
+        as_paper: Outcomes = {}
+        as_ours: Outcomes = {}  # these run together, so that each prompt is read once
         for control, method in CONTROL_OF.items():
             if method in tuned:
                 drawn = np.array([control_vector(control, self.directions, rng) for _ in range(len(responses))])
-                found |= self._run(responses, {(control, tuned[method]): tuned[method] * drawn}, method == "paper_rule")
+                shifts = as_paper if method == "paper_rule" else as_ours
+                shifts[control, tuned[method]] = tuned[method] * drawn
+        found = self._run(responses, as_paper, as_paper=True) | self._run(responses, as_ours)
         if advice := self.pathology.advice:
             found |= self._run(responses, {("prompting", 0.0): 0 * self.directions.mean_difference()}, preface=advice)
         return found
