@@ -44,13 +44,13 @@ def test_the_writers_keys_and_values_stay_within_their_memory(tiny, monkeypatch)
     prompts = list(itertools.islice(grid_prompts(True, 0), 12))
     write = Writer(Recorder(tiny, []), max_tokens=8)
     together = write(prompts)
-    make_room, sizes = writer._make_room, []
+    make_room, sizes = writer.make_room, []
 
     def measure(cache, spare):
         make_room(cache, spare)
         sizes.append(sum(room.nbytes for layer in cache.layers for room in layer.rooms))
 
-    monkeypatch.setattr(writer, "_make_room", measure)
+    monkeypatch.setattr(writer, "make_room", measure)
     write(prompts)
     monkeypatch.setattr(writer, "_CACHE_BYTES", limit := sizes.pop() / 3)
     assert write(prompts) == together

@@ -1,8 +1,11 @@
 "Our generation loop and the tap, against Hugging Face's own generate."
 
+from random import Random
+
 import pytest
 import torch
 
+from ncm_lib.core.models.cache import closing_gaps
 from ncm_lib.core.models.generation import Generator, replay
 from ncm_lib.core.models.hooks import hooked
 from ncm_lib.core.models.tap import shifted, tapped
@@ -87,3 +90,21 @@ def test_a_shared_opening_changes_no_reply_that_is_steered_everywhere(model, sta
                 logits = model.network(torch.tensor([prompt + reply.ids])).logits[0, len(prompt) - 1 : -1]
             assert reply.ids == logits.argmax(1).tolist()
             assert reply.surprise == pytest.approx((-logits.log_softmax(1).amax(1)).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_closing_gaps_keeps_every_row_and_moves_the_fewest(seed):
+    going = sorted(Random(seed).sample(range(30), 6 * seed))
+    order = closing_gaps(going)
+    assert sorted(order) == going
+    assert sum(row != place for place, row in enumerate(order)) == sum(row >= len(going) for row in going)
+
+
+def test_rows_that_end_early_do_not_disturb_the_others(model, monkeypatch):
+    monkeypatch.setattr(Generator, "_stops", lambda self, reply, token: token % 4 == 0)
+    prompts = [model.encode.prompt(f"{number} {question}") for number in range(3) for question in QUESTIONS]
+    generate = Generator(model, [1])
+    for prompt, (together,) in zip(prompts, generate(prompts, 7), strict=True):
+        ((alone,),) = generate([prompt], 7)
+        assert together.ids == alone.ids
+        torch.testing.assert_close(together.streams, alone.streams, atol=1e-4, rtol=1e-4)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'grid_prompts', 'sample_tokens', 'Writer']
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #a8268dfd
+# %% ../../../nbs/1_atlas/support/writer.ipynb #ab1b3bc3
 import functools
 import itertools
 import math
@@ -16,14 +16,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer
 
 from ...core.models import LanguageModel
+from ...core.models.cache import closing_gaps, make_room
 from ...core.models.devices import halving, packed_products
 from ...core.models.generation import Rows
 from ...core.models.hooks import Prefix, hooked
@@ -67,36 +67,6 @@ def sample_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_k: in
     picked = (running_sum[:, :-1] < uniform[:, None]).sum(1, keepdim=True)
     return tokens.gather(1, picked)[:, 0]
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #1c47a50b
-class _RoomyLayer(DynamicLayer):
-    "Keys and values that grow in place, by at most `spare` tokens."
-
-    def __init__(self, filled: Any, spare: int) -> None:
-        super().__init__()
-        self.lazy_initialization(filled.keys, filled.values)
-        self.rooms = [torch.nn.functional.pad(each, (0, 0, 0, spare)) for each in (filled.keys, filled.values)]
-        self._show(filled.keys.shape[2])
-
-    def _show(self, length: int) -> None:
-        self.keys, self.values = (room[:, :, :length] for room in self.rooms)
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        for room, new in zip(self.rooms, (keys, values), strict=True):
-            room[:, :, start : start + new.shape[2]] = new
-        self._show(start + keys.shape[2])
-        return self.keys, self.values
-
-    def reorder_cache(self, rows: Tensor) -> None:
-        self.rooms = [room[rows.to(room.device)] for room in self.rooms]
-        self._show(self.get_seq_length())
-
-
-def _make_room(cache: Any, spare: int) -> None:
-    for i, layer in enumerate([] if cache is None else cache.layers):
-        if type(layer) is DynamicLayer:
-            cache.layers[i] = _RoomyLayer(layer, spare)
-
 # %% ../../../nbs/1_atlas/support/writer.ipynb #74a54666
 _CACHE_BYTES = 2e9
 
@@ -113,7 +83,7 @@ def _batch_size(model: LanguageModel, rows: int, length: int) -> int:
     batches = math.ceil(rows / max(1, _CACHE_BYTES // row_bytes))
     return math.ceil(rows / batches)
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #c20bf032
+# %% ../../../nbs/1_atlas/support/writer.ipynb #ccab85f0
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -169,32 +139,29 @@ class Writer:
         prefix = Prefix(model, os.path.commonprefix([ids[: model.encode.opening] for ids in sequences]))  # type: ignore
         rows = Rows(model, (), prefix, len(sequences))
         streams: list[dict[int, list[Tensor]]] = [defaultdict(list) for _ in sequences]
-        batch, finished = list(range(len(sequences))), set[int]()
+        batch = list(range(len(sequences)))
         steps = min(self.max_tokens, model.encode.max_tokens - max(map(len, sequences)))
 
         def remember(layer: int, stream: Tensor) -> Tensor:
             for i, piece in zip(batch, stream.float().cpu(), strict=True):
-                if i not in finished:
-                    streams[i][layer].append(piece)
+                streams[i][layer].append(piece)
             return stream
 
         with hooked(
             model, {layer: functools.partial(remember, layer) for layer in self.record.layers if model.keeps_keys}
         ):
             rows.feed(model.network.base_model, [ids[prefix.length : -1] for ids in sequences])
-            _make_room(rows.cache, max(0, steps) + 1)
+            make_room(rows.cache, max(0, steps) + 1)
             output, _ = rows.feed(model.network, [ids[-1:] for ids in sequences])
             for step in range(steps):
                 tokens = sample_tokens(output.logits[:, -1], noise[batch, step], self.temperature, self.top_k).tolist()
-                finished.update(i for i, token in zip(batch, tokens, strict=True) if token in model.encode.special)
-                going = [at for at, i in enumerate(batch) if i not in finished]
+                going = closing_gaps([at for at, token in enumerate(tokens) if token not in model.encode.special])
                 if not going:
                     break
-                for at in going:
-                    sequences[batch[at]].append(tokens[at])
-                if len(going) < 0.93 * len(batch):  # dropping rows copies the cache, so wait until several have ended
+                if len(going) < len(batch):
                     rows.keep(torch.tensor(going, device=model.device))
-                    batch = [batch[at] for at in going]
-                    tokens = [tokens[at] for at in going]
-                output, _ = rows.feed(model.network, [[token] for token in tokens])
+                batch = [batch[at] for at in going]
+                for i, at in zip(batch, going, strict=True):
+                    sequences[i].append(tokens[at])
+                output, _ = rows.feed(model.network, [[tokens[at]] for at in going])
         return streams

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reply', 'Rows', 'Generator', 'replay']
 
-# %% ../../../nbs/0_core/models/generation.ipynb #4e49c557
+# %% ../../../nbs/0_core/models/generation.ipynb #6ab51b61
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from . import LanguageModel
+from .cache import closing_gaps, make_room
 from .devices import halving
 from .hooks import Prefix, hooked
 
@@ -85,7 +86,7 @@ class Rows:
         self.cache = getattr(output, "past_key_values", None)
         return output, last
 
-# %% ../../../nbs/0_core/models/generation.ipynb #f00df60b
+# %% ../../../nbs/0_core/models/generation.ipynb #f7ddb498
 @dataclass
 class Generator:
     "Continues prompts in batches."
@@ -144,6 +145,7 @@ class Generator:
     def _continue(self, rows: Rows, tokens: list[int], max_tokens: int, rng: torch.Generator) -> list[Reply]:
         replies = live = [Reply() for _ in tokens]
         record = bool(self.layers) and rows.shifts is None
+        make_room(rows.cache, max_tokens + record)
         for step in range(max_tokens + record):  # one more step reads the last token's activations
             output, last = rows.feed(self.model.network, [[token] for token in tokens])
             logits = output.logits[:, -1].float()
@@ -155,10 +157,8 @@ class Generator:
                 if self.temperature
                 else logits.argmax(-1)
             )
-            going = [
-                i for i, token in enumerate(chosen.tolist()) if step < max_tokens and not self._stops(live[i], token)
-            ]
-            if not going:
+            going = closing_gaps([i for i, token in enumerate(chosen.tolist()) if not self._stops(live[i], token)])
+            if not going or step == max_tokens:
                 break
             if len(going) < len(live):
                 rows.keep(torch.tensor(going, device=logits.device))
