@@ -51,12 +51,10 @@ def test_format_2_still_opens():
     assert len(atlas.plot_map().texts) == len(atlas.names)
 
 
-@pytest.mark.parametrize("folder, stages", [("laptop_atlas", ["atlas"]), ("laptop", ["speed", "scaling"])])
-def test_no_table_of_the_laptop_atlas_or_the_benchmarks_is_outdated(folder, stages):
-    "The other tables in figures/laptop come from an atlas of the battery, as docs/results.md says."
-    published = json.loads((ROOT / "figures" / folder / "tables" / "provenance.json").read_text())
+def test_no_published_table_is_outdated_and_one_atlas_is_behind_them_all():
+    published = json.loads((ROOT / "figures" / "laptop" / "tables" / "provenance.json").read_text())
     laptop = load_settings("laptop", "dtype=float32")
-    for name in Store(STAGES).needed(stages):
+    for name in Store(STAGES).needed(["claims", "explorer", "speed", "scaling"]):
         made = published[name]
         assert made["version"] == STAGES[name].version, name
         assert made["settings"] == laptop.model_dump(mode="json", include=set(STAGES[name].keys)), name
