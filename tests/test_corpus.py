@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -22,7 +23,17 @@ from ncm_lib.pathology.support.registry import pathologies
 PROMPTS = [Prompt("Why?", "", "a"), Prompt("Name a metal, please.", "It is", "a"), Prompt("And a gas?", "", "a")]
 
 
-def test_streams_kept_while_writing_equal_those_read_afterwards(model, tmp_path):
+@pytest.fixture(params=[1, 2])
+def threads(request):
+    "With two threads, the writer has two lanes."
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    assert torch.get_num_threads() == request.param
+    torch.set_num_threads(before)
+
+
+def test_streams_kept_while_writing_equal_those_read_afterwards(model, tmp_path, threads):
     record = Recorder(model, [0, 2], cache=Artefact(tmp_path))
     prompts = PROMPTS + list(itertools.islice(grid_prompts(True, 0), 20))
     answers = Writer(record, max_tokens=30, temperature=5, top_k=512)(prompts)
@@ -33,7 +44,7 @@ def test_streams_kept_while_writing_equal_those_read_afterwards(model, tmp_path)
         torch.testing.assert_close(kept.streams, read.streams, atol=1e-4, rtol=1e-4)
 
 
-def test_an_answer_does_not_depend_on_its_batch(tiny):
+def test_an_answer_does_not_depend_on_its_batch(tiny, threads):
     write = Writer(Recorder(tiny, []), max_tokens=12)
     together = write(PROMPTS)
     assert together == [write([prompt])[0] for prompt in PROMPTS]
@@ -52,9 +63,12 @@ def test_the_writers_keys_and_values_stay_within_their_memory(tiny, monkeypatch)
 
     monkeypatch.setattr(writer, "make_room", measure)
     write(prompts)
-    monkeypatch.setattr(writer, "_CACHE_BYTES", limit := sizes.pop() / 3)
+    lanes = len(sizes)
+    monkeypatch.setattr(writer, "_CACHE_BYTES", limit := sum(sizes) / 3)
+    sizes.clear()
     assert write(prompts) == together
-    assert 3 <= len(sizes) <= 6 and max(sizes) <= limit
+    batches = np.reshape(sizes, (-1, lanes)).sum(1)
+    assert 3 <= len(batches) <= 6 and max(batches) <= limit
 
 
 def test_the_grid_is_wide_and_asks_no_test_question():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['named_stages', 'select', 'check_run', 'overrule', 'dry_run', 'in_paragraphs', 'trust', 'run_notebooks']
 
-# %% ../../nbs/6_run/61_chain.ipynb #44d9c459
+# %% ../../nbs/6_run/61_chain.ipynb #3a023d63
 import importlib
 import json
 import logging
@@ -31,7 +31,7 @@ from ..core.text.annotator import check_annotator
 from ..core.text.datasets import check_pairs
 from ..pathology.support.registry import check_cases
 from .job import Job, executed_copy
-from .kernels import Kernel, side_by_side
+from .kernels import Kernel, longest_first, side_by_side
 from .publishing import refuse_foreign_run
 from .stages import STAGES
 
@@ -82,7 +82,7 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #ca0f8d47
+# %% ../../nbs/6_run/61_chain.ipynb #adb2a3ba
 def _notebook(name: str) -> Path:
     return project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb"
 
@@ -99,13 +99,13 @@ def _without_examples(path: Path) -> Any:
     return notebook
 
 
-def _to_execute(name: str, job: Job, overrides: dict[str, Any]) -> Any:
-    is_taught = job.settings.profile in ("quick", "smoke") and not overrides
-    has_examples = "## Exercises" in _notebook(name).read_text("utf-8")
-    return _without_examples(_notebook(name)) if has_examples and not is_taught else _notebook(name)
+def _with_examples(name: str, job: Job, overrides: dict[str, Any], asked: bool) -> bool:
+    "Whether the whole notebook runs. Only lessons have cells to skip."
+    is_lesson = "## Exercises" in _notebook(name).read_text("utf-8")
+    return not is_lesson or asked or (job.settings.profile == "smoke" and not overrides)
 
-# %% ../../nbs/6_run/61_chain.ipynb #f2ba6fa6
-def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel, display: Display) -> None:
+# %% ../../nbs/6_run/61_chain.ipynb #3777d4c7
+def _execute(name: str, job: Job, overrides: dict[str, Any], whole: bool, kernel: Kernel, display: Display) -> None:
     import papermill
     from nbclient.exceptions import DeadKernelError
 
@@ -121,7 +121,11 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel, dis
                 "stderr_file": KernelLines(display, name),
             }
             papermill.execute_notebook(
-                _to_execute(name, job, overrides), draft, parameters, request_save_on_cell_execute=False, **options
+                _notebook(name) if whole else _without_examples(_notebook(name)),
+                draft,
+                parameters,
+                request_save_on_cell_execute=False,
+                **options,
             )
         except papermill.PapermillExecutionError as error:
             cause = error.evalue if error.ename == "NcmError" else f"{error.ename}: {error.evalue}"
@@ -132,7 +136,10 @@ def _execute(name: str, job: Job, overrides: dict[str, Any], kernel: Kernel, dis
             f"Stage '{name}' failed in nbs/{STAGES[name].notebook}.ipynb: {cause}\nIts output is in {executed}"
         )
 
-# %% ../../nbs/6_run/61_chain.ipynb #b7f68bff
+# %% ../../nbs/6_run/61_chain.ipynb #1f917644
+_WHOLE = " with every cell"
+
+
 def _stamp(name: str, job: Job) -> str:
     "Changes with the stage's result, its notebook, and any code that draws or saves its figures."
     cells = ["".join(cell["source"]) for cell in json.loads(_notebook(name).read_bytes())["cells"]]
@@ -140,7 +147,7 @@ def _stamp(name: str, job: Job) -> str:
     return digest([job.store.locate(name, job.settings).folder.name, cells, drawing])
 
 
-def _up_to_date(name: str, job: Job) -> bool:
+def _up_to_date(name: str, job: Job, whole: bool = False) -> bool:
     published = job.provenance().get(name, {})
     runs = Artefact(job.runs)
     return (
@@ -149,7 +156,7 @@ def _up_to_date(name: str, job: Job) -> bool:
         and all((job.root / file).exists() for file in published["files"])
         and executed_copy(_notebook(name), job.runs).exists()
         and runs.has(f".done/{name}.json")
-        and _stamp(name, job) in (job.runs / ".done" / f"{name}.json").read_text()
+        and _stamp(name, job) + _WHOLE * whole in (job.runs / ".done" / f"{name}.json").read_text()
     )
 
 # %% ../../nbs/6_run/61_chain.ipynb #875ab43b
@@ -186,7 +193,7 @@ def dry_run(names: Sequence[str], job: Job, forced: bool = False) -> str:
             )
     return "\n".join([*lines, f"{len(running)} of {len(stages)} stages would be computed."])
 
-# %% ../../nbs/6_run/61_chain.ipynb #1f6d3427
+# %% ../../nbs/6_run/61_chain.ipynb #26095d0b
 def in_paragraphs(checks: Iterable[str]) -> str:
     wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="      ") for line in checks)
     return "\n".join(["How far to trust it:", *wrapped])
@@ -198,8 +205,15 @@ def trust(job: Job) -> str:
     return in_paragraphs(job.store.load(name, job.settings).read("words.json"))
 
 
-def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> None:
-    "Execute the notebooks of these stages or parts."
+def _atlas_first(stages: Sequence[str], job: Job) -> dict[str, set[str]]:
+    "What each stage waits for: its inputs and, unless it is part of the atlas, the whole atlas."
+    atlas = job.store.needed(["atlas"])
+    needs = {name: set(job.store.needed([name])) for name in atlas if name in stages}
+    return needs | {name: {*job.store.needed([name]), *atlas} for name in stages if name not in atlas}
+
+
+def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any], examples: bool = False) -> None:
+    "Execute the notebooks of these stages or parts. `examples` runs the lessons' worked examples too."
     stages = check_run(names, job)
     if folder := outdated_copy():
         advice = "Its settings.ini is used, with the installed notebooks. Run `ncm copy` to get notebooks to edit."
@@ -210,22 +224,21 @@ def run_notebooks(names: Sequence[str], job: Job, overrides: dict[str, Any]) -> 
     def work(name: str, kernel: Kernel) -> None:
         with timetable.running(name):
             (job.runs / ".done" / f"{name}.json").unlink(missing_ok=True)
-            stamp = _stamp(name, job)
-            _execute(name, job, overrides, kernel, timetable.display)
+            whole = _with_examples(name, job, overrides, examples)
+            stamp = _stamp(name, job) + _WHOLE * whole
+            _execute(name, job, overrides, whole, kernel, timetable.display)
             if not job.store.finished(name, job.settings):
                 raise NcmError(
                     f"nbs/{STAGES[name].notebook}.ipynb computed its result with other code than it exports. "
                     "Start each cell that `run` uses with `#| export`, and do not edit notebooks during a run."
                 )
             Artefact(job.runs).write(f".done/{name}.json", stamp)
+        if name == "atlas":
+            timetable.display.say(f"The atlas is built. Its map: {job.figures / 'map.png'}\n{trust(job)}")
 
     with locked(job.runs / ".lock"):
         job.store.repair(stages, job.settings)
         check_annotator([name for name in stages if not job.store.finished(name, job.settings)], job.settings)
-        todo = [name for name in stages if not _up_to_date(name, job)]
+        todo = [name for name in stages if not _up_to_date(name, job, examples)]
         timetable = Timetable(stages, todo, job.settings, job.store)
-        first = [name for name in todo if name in job.store.needed(["atlas"])]  # each of them can use every core
-        side_by_side({name: set(job.store.needed([name])) for name in first}, 1, work)
-        if "atlas" in first:
-            print(f"The atlas is built. Its map: {job.figures / 'map.png'}\n{trust(job)}", flush=True)
-        side_by_side({name: set(job.store.needed([name])) for name in todo if name not in first}, lanes, work)
+        side_by_side(longest_first(_atlas_first(todo, job), timetable.costs), lanes, work)

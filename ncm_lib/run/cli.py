@@ -33,7 +33,7 @@ from .redrawing import redraw, redraw_folder
 from .report import write_report
 from .stages import STAGES
 
-# %% ../../nbs/6_run/62_cli.ipynb #f15ca78d
+# %% ../../nbs/6_run/62_cli.ipynb #9e50f908
 def _run(args: argparse.Namespace) -> None:
     overrides = parse_overrides(args.set)
     job = open_job(args.profile, overrides, args.out or working_project() or Path.cwd())
@@ -47,7 +47,7 @@ def _run(args: argparse.Namespace) -> None:
     if args.ray:
         connect(args.ray).shutdown()  # fail now if there is no cluster
         os.environ["NCM_RAY"] = args.ray
-    run_notebooks(args.stages, job, overrides)
+    run_notebooks(args.stages, job, overrides, args.examples)
     if "atlas" in select(args.stages, job):
         print(f"The atlas's map: {job.figures / 'map.png'}\n{trust(job)}")
     print(f"Figures and tables: {job.figures}\nExecuted notebooks: {job.runs}\nReport: {write_report(job)}")
@@ -211,7 +211,7 @@ def _add_metacognition(command: argparse.ArgumentParser) -> None:
     command.add_argument("--by", default="", metavar="COLUMN", help="measure each value of this column apart")
     command.add_argument("--scale", nargs=2, type=float, metavar=("LOW", "HIGH"), help="the range of confidence")
 
-# %% ../../nbs/6_run/62_cli.ipynb #9adfff65
+# %% ../../nbs/6_run/62_cli.ipynb #598caea9
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ncm", description="Build and test cognitive atlases of language models.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -244,6 +244,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     run.add_argument("--force", action="store_true", help="compute the named stages again, even if they are stored")
     run.add_argument("--accept", action="store_true", help="keep stored results of which only the code has changed")
+    run.add_argument("--examples", action="store_true", help="also run the lessons' worked examples, on quick")
     run.add_argument("--dry-run", action="store_true", help="say what would run and why, and run nothing")
     run.add_argument("--ray", metavar="ADDRESS", help="spread shards over a Ray cluster: HOST:PORT, or auto")
     for command in (run, draw):

@@ -32,7 +32,7 @@ from ...core.store.files import Artefact, digest
 from ...core.text.layouts import Pair
 from ...core.text.sources import file_identity, model_revision
 
-# %% ../../../nbs/1_atlas/support/corpus.ipynb #2d5298e0
+# %% ../../../nbs/1_atlas/support/corpus.ipynb #22a24e36
 _USUAL_LENGTH = 0.9  # of an answer, as a share of the limit, since some end early
 
 
@@ -49,7 +49,9 @@ def written_items(model: LanguageModel, tokens: int, settings: AtlasOptions, sto
     )
     count = math.ceil(tokens / (_USUAL_LENGTH * settings.corpus_item_tokens))
     prompts = list(itertools.islice(grid_prompts(model.encode.chat, settings.seed), count))
-    prompts.sort(key=lambda prompt: _token_count(model, f"{prompt.question} {prompt.opening}"))  # for less padding
+    prompts.sort(
+        key=lambda prompt: _token_count(model, f"{prompt.question} {prompt.opening}")
+    )  # so that rows end together
     size = math.ceil(len(prompts) / math.ceil(len(prompts) / settings.corpus_rows))
 
     cache, answers = store.cache("written", Writer), []

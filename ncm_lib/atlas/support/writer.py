@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Prompt', 'grid_prompts', 'sample_tokens', 'Writer']
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #ab1b3bc3
+# %% ../../../nbs/1_atlas/support/writer.ipynb #c1911982
 import functools
 import itertools
 import math
 import os
 import re
+import threading
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
 from random import Random
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ from ...core.models.cache import closing_gaps, make_room
 from ...core.models.devices import halving, packed_products
 from ...core.models.generation import Rows
 from ...core.models.hooks import Prefix, hooked
+from ...core.models.lanes import halved_threads, run_together
 from ...core.models.recording import Recorder
 from ...core.project import data_file
 from ...core.store.files import digest
@@ -67,8 +69,8 @@ def sample_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_k: in
     picked = (running_sum[:, :-1] < uniform[:, None]).sum(1, keepdim=True)
     return tokens.gather(1, picked)[:, 0]
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #74a54666
-_CACHE_BYTES = 2e9
+# %% ../../../nbs/1_atlas/support/writer.ipynb #208dca76
+_CACHE_BYTES = 4e9
 
 
 def _batch_size(model: LanguageModel, rows: int, length: int) -> int:
@@ -83,7 +85,73 @@ def _batch_size(model: LanguageModel, rows: int, length: int) -> int:
     batches = math.ceil(rows / max(1, _CACHE_BYTES // row_bytes))
     return math.ceil(rows / batches)
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #ccab85f0
+# %% ../../../nbs/1_atlas/support/writer.ipynb #b32e2efc
+@dataclass
+class _Draft:
+    "A prompt that is being answered."
+
+    ids: list[int]  # the prompt, and the answer so far
+    noise: list[float]  # a uniform number for each token that may still be drawn
+    streams: dict[int, list[Tensor]] = field(default_factory=lambda: defaultdict(list))  # by layer, a row a token
+
+
+def _extend(drafts: Sequence[_Draft], logits: Tensor, draw: Callable[..., Tensor], special: Container[int]) -> None:
+    "Draw a token for each draft, and add it unless it ends the answer."
+    noise = torch.tensor([draft.noise.pop(0) for draft in drafts], device=logits.device)
+    for draft, token in zip(drafts, draw(logits, noise).tolist(), strict=True):
+        if token not in special:
+            draft.ids.append(token)
+
+# %% ../../../nbs/1_atlas/support/writer.ipynb #d90954a3
+class _Lane(threading.local):
+    drafts: Sequence[_Draft] = ()
+
+    def remember(self, layer: int, stream: Tensor) -> Tensor:
+        for draft, row in zip(self.drafts, stream.float().cpu(), strict=True):
+            draft.streams[layer].append(row)
+        return stream
+
+
+@torch.no_grad()
+def _steps(
+    model: LanguageModel, prefix: Prefix, drafts: Sequence[_Draft], lane: _Lane, draw: Callable[..., Tensor]
+) -> Iterator[None]:
+    "Write one batch, and yield after each step."
+    rows = Rows(model, (), prefix, len(drafts))
+    end = max(len(draft.ids) + len(draft.noise) for draft in drafts)
+    for place in range(prefix.length, end):
+        lane.drafts = drafts
+        drawing = [at for at, draft in enumerate(drafts) if place == len(draft.ids) - 1 and draft.noise]
+        network = model.network if drawing else model.network.base_model
+        output, _ = rows.feed(network, [[draft.ids[place]] for draft in drafts])
+        if place == prefix.length:
+            make_room(rows.cache, end - place - 1)
+        if drawing:
+            logits = output.logits[:, -1] if len(drawing) == len(drafts) else output.logits[drawing, -1]
+            _extend([drafts[at] for at in drawing], logits, draw, model.encode.special)
+        going = closing_gaps([at for at, draft in enumerate(drafts) if place + 1 < len(draft.ids)])
+        if not going:
+            return
+        if len(going) < len(drafts):
+            rows.keep(torch.tensor(going, device=model.device))
+        drafts = [drafts[at] for at in going]
+        yield
+
+# %% ../../../nbs/1_atlas/support/writer.ipynb #9fc67402
+def _answer(record: Recorder, question: str, draft: _Draft) -> list[int]:
+    "A finished draft's answer. Its stream goes into the recorder's cache."
+    model = record.model
+    start = len(model.encode.prompt(question))
+    pieces = token_pieces(model.tokenizer, draft.ids, start)
+    text = re.split(r"\n+(?:Question|Q):", "".join(pieces))[0].rstrip()
+    count = sum(end <= len(text) for end in itertools.accumulate(map(len, pieces)))
+    answer = draft.ids[start : start + count]
+    if draft.streams and (item := model.encode.written(question, answer)):
+        kept = slice(item.content - len(draft.ids), len(item.ids) - len(draft.ids) or None)
+        record.keep([item], {layer: torch.cat(rows)[kept] for layer, rows in draft.streams.items()})
+    return answer
+
+# %% ../../../nbs/1_atlas/support/writer.ipynb #b6e7e6c7
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -100,8 +168,9 @@ class Writer:
         model = self.record.model
         longest = max(len(model.encode.prompt(f"{prompt.question} {prompt.opening}")) for prompt in prompts)
         size = _batch_size(model, len(prompts), longest + self.max_tokens)
-        with packed_products(model.network, self._rough_parts()):
-            return [answer for answers in halving(self._write, prompts, size) for answer in answers]
+        with halved_threads(model.device) as lanes, packed_products(model.network, self._rough_parts()):
+            batches = halving(functools.partial(self._write, lanes), prompts, size)
+            return [answer for answers in batches for answer in answers]
 
     def _rough_parts(self) -> list[torch.nn.Module]:
         "What comes after the recorded layers, if the model was trained in bfloat16."
@@ -110,58 +179,19 @@ class Writer:
             return []
         return [*model.blocks[max(self.record.layers, default=-1) + 1 :], model.network.get_output_embeddings()]
 
-    def _write(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        model = self.record.model
-        starts = [model.encode.prompt(prompt.question) for prompt in prompts]
-        sequences = [
-            item.ids if (item := model.encode(prompt.question, prompt.opening)) else list(start)
-            for prompt, start in zip(prompts, starts, strict=True)
-        ]
-        noise = [
-            np.random.default_rng([self.seed, int(digest(p.question), 16)]).random(self.max_tokens) for p in prompts
-        ]
-        streams = self._continue(sequences, torch.tensor(np.array(noise), dtype=torch.float32, device=model.device))
+    def _draft(self, prompt: Prompt) -> _Draft:
+        encode = self.record.model.encode
+        item = encode(prompt.question, prompt.opening)
+        ids = list(item.ids if item else encode.prompt(prompt.question))
+        room = max(0, min(self.max_tokens, encode.max_tokens - len(ids)))
+        return _Draft(ids, np.random.default_rng([self.seed, int(digest(prompt.question), 16)]).random(room).tolist())
 
-        answers = []
-        for prompt, start, ids, stream in zip(prompts, starts, sequences, streams, strict=True):
-            pieces = token_pieces(model.tokenizer, ids, len(start))
-            text = re.split(r"\n+(?:Question|Q):", "".join(pieces))[0].rstrip()
-            count = sum(end <= len(text) for end in itertools.accumulate(map(len, pieces)))
-            answers.append(ids[len(start) : len(start) + count])
-            if stream and (item := model.encode.written(prompt.question, answers[-1])):
-                kept = slice(item.content - len(ids), len(item.ids) - len(ids) or None)
-                self.record.keep([item], {layer: torch.cat(rows)[kept] for layer, rows in stream.items()})
-        return answers
-
-    def _continue(self, sequences: list[list[int]], noise: Tensor) -> list[dict[int, list[Tensor]]]:
-        "Extend the sequences in place. Return each one's stream, by layer, in pieces."
-        model = self.record.model
-        prefix = Prefix(model, os.path.commonprefix([ids[: model.encode.opening] for ids in sequences]))  # type: ignore
-        rows = Rows(model, (), prefix, len(sequences))
-        streams: list[dict[int, list[Tensor]]] = [defaultdict(list) for _ in sequences]
-        batch = list(range(len(sequences)))
-        steps = min(self.max_tokens, model.encode.max_tokens - max(map(len, sequences)))
-
-        def remember(layer: int, stream: Tensor) -> Tensor:
-            for i, piece in zip(batch, stream.float().cpu(), strict=True):
-                streams[i][layer].append(piece)
-            return stream
-
-        with hooked(
-            model, {layer: functools.partial(remember, layer) for layer in self.record.layers if model.keeps_keys}
-        ):
-            rows.feed(model.network.base_model, [ids[prefix.length : -1] for ids in sequences])
-            make_room(rows.cache, max(0, steps) + 1)
-            output, _ = rows.feed(model.network, [ids[-1:] for ids in sequences])
-            for step in range(steps):
-                tokens = sample_tokens(output.logits[:, -1], noise[batch, step], self.temperature, self.top_k).tolist()
-                going = closing_gaps([at for at, token in enumerate(tokens) if token not in model.encode.special])
-                if not going:
-                    break
-                if len(going) < len(batch):
-                    rows.keep(torch.tensor(going, device=model.device))
-                batch = [batch[at] for at in going]
-                for i, at in zip(batch, going, strict=True):
-                    sequences[i].append(tokens[at])
-                output, _ = rows.feed(model.network, [[tokens[at]] for at in going])
-        return streams
+    def _write(self, lanes: int, prompts: Sequence[Prompt]) -> list[list[int]]:
+        model, lane = self.record.model, _Lane()
+        drafts = [self._draft(prompt) for prompt in prompts]
+        prefix = Prefix(model, os.path.commonprefix([each.ids[: model.encode.opening] for each in drafts]))  # type: ignore
+        draw = functools.partial(sample_tokens, temperature=self.temperature, top_k=self.top_k)
+        layers = self.record.layers if model.keeps_keys else []
+        with hooked(model, {layer: functools.partial(lane.remember, layer) for layer in layers}):
+            run_together([_steps(model, prefix, drafts[i::lanes], lane, draw) for i in range(min(lanes, len(drafts)))])
+        return [_answer(self.record, prompt.question, draft) for prompt, draft in zip(prompts, drafts, strict=True)]

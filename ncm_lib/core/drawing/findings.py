@@ -66,7 +66,7 @@ def finding(table: pd.DataFrame, comparison: Comparison) -> str:
     relation = "ahead of" if estimate.low > 0 else "behind" if estimate.high < 0 else "not clearly apart from"
     return f"{comparison.topic}: {plain_name(comparison.ours)} {relation} {plain_name(control)}"
 
-# %% ../../../nbs/0_core/drawing/findings.ipynb #3c4fd2d0
+# %% ../../../nbs/0_core/drawing/findings.ipynb #751b6177
 PAGE_WIDTH = 7.4
 _ATLAS_CONTROLS = ("shuffled_parcels", "other_parcels")
 
@@ -91,7 +91,7 @@ def findings_page(table: pd.DataFrame, comparisons: Sequence[Comparison], note: 
     lacking = [each.topic.lower() for each in comparisons if each not in measured]
     note += " Lines: 95% intervals. Each title names the strongest control."
     if any(each.chance is not None for each in measured):
-        note += " Dashed: chance."
+        note += " Dashed: chance, or no effect."
     note += f" Not testable in this run: {'; '.join(lacking)}." * bool(lacking)
     shown = pd.concat(measured.values()) if measured else table
     figure, axes = framed(shown, [2.2] * max(1, -(-len(measured) // 2)), len(measured), note.strip())

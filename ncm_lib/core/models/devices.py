@@ -33,15 +33,19 @@ def accelerator(device: str = "auto") -> str | None:
     "The GPU for array work, or None to use NumPy."
     return None if (chosen := pick_device(device)) == "cpu" else chosen
 
-# %% ../../../nbs/0_core/models/devices.ipynb #32b9d841
-_USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# %% ../../../nbs/0_core/models/devices.ipynb #970ae6d9
+_INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
+
+
+def _onednn_is_faster() -> bool:
+    return _INSTRUCTIONS == "AVX512" or (_INSTRUCTIONS == "AVX2" and torch.get_num_threads() > 1)
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     "`torch.nn.functional.linear`, by the faster route where there is one."
     plain_floats = inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel() > 0
     wants_gradient = torch.is_grad_enabled() and (inputs.requires_grad or weight.requires_grad)
-    if _USE_ONEDNN and plain_floats and not wants_gradient:
+    if plain_floats and not wants_gradient and _onednn_is_faster():
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return torch.nn.functional.linear(inputs, weight, bias)
 
@@ -59,7 +63,7 @@ def use_fast_products(network: torch.nn.Module) -> None:
         if type(module) is torch.nn.Linear:
             module.__class__ = FastLinear
 
-# %% ../../../nbs/0_core/models/devices.ipynb #cd2b402f
+# %% ../../../nbs/0_core/models/devices.ipynb #a7428be6
 def has_fast_bfloat16(device: str) -> bool:
     "Whether this device multiplies bfloat16 in hardware."
     if device != "cpu":
@@ -74,7 +78,7 @@ def _packed_product(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tens
 @contextmanager
 def packed_products(network: Any, rough: Iterable[torch.nn.Module] = ()) -> Iterator[None]:
     "Speed up a float32 network on a CPU for the length of a block, at the cost of a second copy of its weights."
-    usable = _USE_ONEDNN and network.device.type == "cpu" and network.dtype == torch.float32
+    usable = _onednn_is_faster() and network.device.type == "cpu" and network.dtype == torch.float32
     layers = [module for module in network.modules() if isinstance(module, FastLinear) and usable]
     halved = {module for part in rough for module in part.modules()} if has_fast_bfloat16("cpu") else set()
     try:

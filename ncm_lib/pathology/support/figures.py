@@ -54,7 +54,7 @@ def run(settings: Settings, store: Store, out: Artefact) -> None:
     for name, parts in pages.items():
         out.write(f"tables/{name}.parquet", pd.concat(parts).assign(fdr=settings.fdr))
 
-# %% ../../../nbs/2_pathology/support/figures.ipynb #f8ea8850
+# %% ../../../nbs/2_pathology/support/figures.ipynb #82ae949c
 def pathology_comparisons(table: pd.DataFrame) -> list[Comparison]:
     comparisons = []
     for name in table.pathology.dropna().unique():
@@ -83,7 +83,7 @@ def draw(tables: Tables) -> dict[str, Figure]:
     "Figures 3 and 4, each with its portraits."
     figures = {}
     for name, table in tables.items():
-        note = f"Replies are the model's own, {table.labels.dropna().iloc[0]}. Dashed: chance, or no gain."
+        note = f"Replies are the model's own, {table.labels.dropna().iloc[0]}."
         figures[name] = findings_page(table, pathology_comparisons(table), note)
         figures[f"{name}_portraits"] = portrait(table)
     return figures
