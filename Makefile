@@ -37,7 +37,7 @@ export: $(READY)
 	@touch -c "$(READY)" 2>/dev/null || true  # nbdev rewrites pyproject.toml, which is no reason to install again
 
 outputs: export
-	$(BIN)/ncm run --profile quick
+	$(BIN)/ncm run --profile quick --examples --set untrained_control=true
 	$(BIN)/python -c "from ncm_lib.run.outputs import refresh; refresh()"
 
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -3988,6 +3988,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'ncm_lib.run.kernels': { 'ncm_lib.run.kernels.Kernel': ('6_run/kernels.html#kernel', 'ncm_lib/run/kernels.py'),
                                      'ncm_lib.run.kernels.Kernel.__init__': ( '6_run/kernels.html#kernel.__init__',
                                                                               'ncm_lib/run/kernels.py'),
+                                     'ncm_lib.run.kernels.Kernel._reset': ('6_run/kernels.html#kernel._reset', 'ncm_lib/run/kernels.py'),
                                      'ncm_lib.run.kernels.Kernel.close': ('6_run/kernels.html#kernel.close', 'ncm_lib/run/kernels.py'),
                                      'ncm_lib.run.kernels.Kernel.emptied': ('6_run/kernels.html#kernel.emptied', 'ncm_lib/run/kernels.py'),
                                      'ncm_lib.run.kernels.Kernel.kill': ('6_run/kernels.html#kernel.kill', 'ncm_lib/run/kernels.py'),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import nbformat
 import pandas as pd
 import psutil
 import pytest
@@ -40,6 +41,20 @@ def test_the_chain_publishes_every_stage(chain, smoke):
 def test_a_second_run_starts_no_kernel(smoke):
     done = ncm("run", "--profile", "smoke", "--out", smoke.root)
     assert done.stdout.count("up to date") == len(select([], smoke)) and "running" not in done.stdout
+
+
+def test_changed_settings_skip_a_lessons_examples_until_they_are_asked_for(smoke, tmp_path):
+    def skipped_cells(*flags):
+        done = ncm("run", "capabilities", "--profile", "smoke", "--set", "k=5", "--out", tmp_path, *flags)
+        assert done.returncode == 0, done.stderr
+        cells = nbformat.read(tmp_path / "runs/smoke/10_capabilities.ipynb", 4).cells
+        skipped = sum("skip-execution" in cell.metadata.tags for cell in cells)
+        assert any("examples were skipped" in cell.source for cell in cells) == bool(skipped)
+        return skipped
+
+    assert skipped_cells() > 0
+    assert skipped_cells("--examples") == 0
+    assert skipped_cells() == 0  # the whole lesson is not replaced by a part of it
 
 
 def test_a_change_reruns_only_what_depends_on_it(smoke):

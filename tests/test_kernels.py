@@ -1,6 +1,7 @@
 "Stages side by side: order, failure and interruption."
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -10,12 +11,14 @@ import time
 import nbformat
 import psutil
 import pytest
+import torch
 from conftest import NCM
 from hypothesis import given
 from hypothesis import strategies as st
 from nbclient import NotebookClient
 
-from ncm_lib.run.kernels import Kernel, side_by_side
+from ncm_lib.core.models.lanes import halved_threads, run_together
+from ncm_lib.run.kernels import Kernel, longest_first, side_by_side
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -50,7 +53,42 @@ def test_stages_share_the_cores_unless_one_runs_alone(monkeypatch):
     seen, code = {}, "import os; print(os.environ.get('OMP_NUM_THREADS'))"
     needs = {"first": set(), "a": {"first"}, "b": {"first"}}
     side_by_side(needs, 2, lambda name, kernel: seen.update({name: run_cell(kernel, code)[0].text.strip()}))
-    assert seen == {"first": "None", "a": "2", "b": "2"}
+    assert seen == {"first": "4", "a": "2", "b": "2"}
+
+
+def test_a_kernel_changes_its_threads_without_a_restart(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    code, seen = "import os, torch; print(os.getpid(), torch.get_num_threads())", []
+    with contextlib.closing(Kernel()) as kernel:
+        for threads in (1, 2, 1):
+            kernel.use_threads(threads)
+            seen.append(run_cell(kernel, code)[0].text.split())
+    processes, threads = zip(*seen, strict=True)
+    assert len(set(processes)) == 1 and threads == ("1", "2", "1")
+
+
+@given(st.lists(st.tuples(st.sets(st.integers(0, 6)), st.integers(1, 9)), max_size=7))
+def test_stages_are_ordered_by_the_longest_path_that_starts_with_them(stages):
+    needs = {name: {each for each in inputs if each < name} for name, (inputs, _) in enumerate(stages)}
+    seconds = {name: cost for name, (_, cost) in enumerate(stages)}
+
+    def paths_from(name):
+        return [[name], *([name, *rest] for later in needs if name in needs[later] for rest in paths_from(later))]
+
+    ordered = longest_first(needs, seconds)
+    longest = [max(sum(seconds[each] for each in path) for path in paths_from(name)) for name in ordered]
+    assert ordered == needs and longest == sorted(longest, reverse=True)
+
+
+def test_a_failing_batch_stops_the_other_and_gives_the_threads_back():
+    def failing():
+        yield
+        raise ValueError("its own error")
+
+    threads = torch.get_num_threads()
+    with pytest.raises(ValueError, match="its own error"), halved_threads(torch.device("cpu")):
+        run_together([itertools.repeat(None), failing()])
+    assert torch.get_num_threads() == threads
 
 
 def test_a_failure_stops_the_other_lane():

@@ -82,7 +82,7 @@ def check_run(names: Sequence[str], job: Job) -> list[str]:
         job.store.locate(name, job.settings)  # a fingerprint needs each file's hash and each model's revision
     return stages
 
-# %% ../../nbs/6_run/61_chain.ipynb #adb2a3ba
+# %% ../../nbs/6_run/61_chain.ipynb #06f59899
 def _notebook(name: str) -> Path:
     return project_folder() / "nbs" / f"{STAGES[name].notebook}.ipynb"
 
@@ -96,6 +96,8 @@ def _without_examples(path: Path) -> Any:
     for cell in notebook.cells:
         if cell.cell_type == "code" and not cell.metadata.get("tags") and not needed.search(cell.source):
             cell.metadata["tags"] = ["skip-execution"]
+    note = "*The worked examples were skipped. They are shown in `nbs`, and `ncm run --examples` runs them.*"
+    notebook.cells.insert(1, nbformat.v4.new_markdown_cell(note))
     return notebook
 
 

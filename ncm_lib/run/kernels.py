@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Kernel', 'side_by_side', 'longest_first']
 
-# %% ../../nbs/6_run/68_kernels.ipynb #14c10b5f
+# %% ../../nbs/6_run/68_kernels.ipynb #c1924686
 import os
+import platform
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -39,7 +40,7 @@ def _manager() -> Any:
 
     return OwnKernel()
 
-# %% ../../nbs/6_run/68_kernels.ipynb #d6b1d8fc
+# %% ../../nbs/6_run/68_kernels.ipynb #837270f3
 _LIMIT_THREADS = """
 import os, sys, threadpoolctl
 os.environ["OMP_NUM_THREADS"] = "{threads}"
@@ -47,10 +48,16 @@ threadpoolctl.threadpool_limits({threads})
 if "torch" in sys.modules:
     sys.modules["torch"].set_num_threads({threads})
 """
-_RESET = "%reset -f\n%reset -f in\n__import__('gc').collect(), __import__('gc').freeze();"
+_RESET = """
+%reset -f
+%reset -f in
+__import__("gc").collect(), __import__("gc").freeze();
+"""
+if platform.libc_ver()[0] == "glibc":  # it keeps freed memory until it is asked to return it
+    _RESET += '__import__("ctypes").CDLL(None).malloc_trim(0);'
 _ROOM = 2.5 * 2**30  # bytes that an idle kernel may hold
 
-# %% ../../nbs/6_run/68_kernels.ipynb #6fa7a072
+# %% ../../nbs/6_run/68_kernels.ipynb #a5b2f69c
 class Kernel:
     "One kernel for many notebooks."
 
@@ -59,19 +66,23 @@ class Kernel:
         self.threads = 0  # 0 leaves the number to each library
 
     def emptied(self) -> Any:
-        "A manager whose kernel holds no variables. One that holds on to much memory is replaced."
+        "A manager whose kernel holds no variables. One that still holds on to much memory is replaced."
+        self._reset()
+        if psutil.Process(self.manager.provisioner.pid).memory_info().rss > _ROOM:
+            self.close()
+            self._reset()
+        return self.manager
+
+    def _reset(self) -> None:
         import nbformat
         from nbclient import NotebookClient
 
-        if self.manager and psutil.Process(self.manager.provisioner.pid).memory_info().rss > _ROOM:
-            self.close()
         self.manager = self.manager or _manager()
         limit = _LIMIT_THREADS.format(threads=self.threads) if self.threads else ""
         reset = nbformat.v4.new_code_cell(limit + _RESET)
         (client := NotebookClient(nbformat.v4.new_notebook(cells=[reset]), km=self.manager)).execute()
         if client.kc:
             client.kc.stop_channels()
-        return self.manager
 
     def use_threads(self, threads: int) -> None:
         "Take effect when the kernel is next emptied."
