@@ -1873,6 +1873,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'ncm_lib.core.imports.module_code': ('0_core/imports.html#module_code', 'ncm_lib/core/imports.py'),
                                       'ncm_lib.core.imports.names_of': ('0_core/imports.html#names_of', 'ncm_lib/core/imports.py'),
                                       'ncm_lib.core.imports.saved_code': ('0_core/imports.html#saved_code', 'ncm_lib/core/imports.py')},
+            'ncm_lib.core.memory': { 'ncm_lib.core.memory.return_freed_memory': ( '0_core/memory.html#return_freed_memory',
+                                                                                  'ncm_lib/core/memory.py')},
             'ncm_lib.core.models.cache': { 'ncm_lib.core.models.cache._RoomyLayer': ( '0_core/models/cache.html#_roomylayer',
                                                                                       'ncm_lib/core/models/cache.py'),
                                            'ncm_lib.core.models.cache._RoomyLayer.__init__': ( '0_core/models/cache.html#_roomylayer.__init__',

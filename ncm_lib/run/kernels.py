@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Kernel', 'side_by_side', 'longest_first']
 
-# %% ../../nbs/6_run/68_kernels.ipynb #c1924686
+# %% ../../nbs/6_run/68_kernels.ipynb #17397330
 import os
-import platform
 import sys
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -40,7 +39,7 @@ def _manager() -> Any:
 
     return OwnKernel()
 
-# %% ../../nbs/6_run/68_kernels.ipynb #837270f3
+# %% ../../nbs/6_run/68_kernels.ipynb #9e0acc21
 _LIMIT_THREADS = """
 import os, sys, threadpoolctl
 os.environ["OMP_NUM_THREADS"] = "{threads}"
@@ -51,10 +50,9 @@ if "torch" in sys.modules:
 _RESET = """
 %reset -f
 %reset -f in
-__import__("gc").collect(), __import__("gc").freeze();
+__import__("gc").collect(), __import__("gc").freeze()
+__import__("importlib").import_module("ncm_lib.core.memory").return_freed_memory()
 """
-if platform.libc_ver()[0] == "glibc":  # it keeps freed memory until it is asked to return it
-    _RESET += '__import__("ctypes").CDLL(None).malloc_trim(0);'
 _ROOM = 2.5 * 2**30  # bytes that an idle kernel may hold
 
 # %% ../../nbs/6_run/68_kernels.ipynb #a5b2f69c

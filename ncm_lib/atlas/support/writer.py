@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'grid_prompts', 'sample_tokens', 'Writer']
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #c1911982
+# %% ../../../nbs/1_atlas/support/writer.ipynb #824c1433
 import functools
 import itertools
 import math
@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.memory import return_freed_memory
 from ...core.models import LanguageModel
 from ...core.models.cache import closing_gaps, make_room
 from ...core.models.devices import halving, packed_products
@@ -69,8 +70,8 @@ def sample_tokens(logits: Tensor, uniform: Tensor, temperature: float, top_k: in
     picked = (running_sum[:, :-1] < uniform[:, None]).sum(1, keepdim=True)
     return tokens.gather(1, picked)[:, 0]
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #208dca76
-_CACHE_BYTES = 4e9
+# %% ../../../nbs/1_atlas/support/writer.ipynb #74a54666
+_CACHE_BYTES = 2e9
 
 
 def _batch_size(model: LanguageModel, rows: int, length: int) -> int:
@@ -151,7 +152,7 @@ def _answer(record: Recorder, question: str, draft: _Draft) -> list[int]:
         record.keep([item], {layer: torch.cat(rows)[kept] for layer, rows in draft.streams.items()})
     return answer
 
-# %% ../../../nbs/1_atlas/support/writer.ipynb #b6e7e6c7
+# %% ../../../nbs/1_atlas/support/writer.ipynb #2507fbde
 @dataclass
 class Writer:
     "Answers prompts, and leaves their streams in the recorder's cache."
@@ -187,6 +188,7 @@ class Writer:
         return _Draft(ids, np.random.default_rng([self.seed, int(digest(prompt.question), 16)]).random(room).tolist())
 
     def _write(self, lanes: int, prompts: Sequence[Prompt]) -> list[list[int]]:
+        return_freed_memory()  # the last batch's
         model, lane = self.record.model, _Lane()
         drafts = [self._draft(prompt) for prompt in prompts]
         prefix = Prefix(model, os.path.commonprefix([each.ids[: model.encode.opening] for each in drafts]))  # type: ignore
