@@ -25,7 +25,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from .errors import NcmError as NcmError
 from .errors import check_name
 from .project import REFERENCE_MODEL, declaring_modules, project_folder, shipped_folder
-from .text.sources import BUILT_IN_NAMES, suits_bfloat16
+from .text.sources import BUILT_IN_NAMES, suits_bfloat16, suits_int8
 
 # %% ../../nbs/0_core/settings.ipynb #0dddb1eb
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -112,8 +112,10 @@ class ModelOptions(RunOptions, frozen=True):
     revision: Name = setting("main", "The model's branch, tag or commit.")
     text_format: Literal["auto", "chat", "plain"] = setting("auto", "auto is chat if the tokenizer has a template.")
     max_tokens: Annotated[int, Field(ge=16)] = setting(1024, "A longer text is shortened to this many tokens.")
-    dtype: Literal["float32", "bfloat16"] = setting(
-        "auto", "auto is bfloat16 on a GPU, for a model that was saved in it, and otherwise float32."
+    dtype: Literal["float32", "bfloat16", "int8"] = setting(
+        "auto",
+        "auto is bfloat16 on a GPU, for a model that was saved in it, and otherwise float32. "
+        "int8 is auto, but on a CPU it rounds the products of any model that is at least 2,048 wide, for speed.",
     )
     untrained_weights: bool = setting(
         False, "A control: the same architecture with random weights. The trained model still writes the corpus."
@@ -121,15 +123,19 @@ class ModelOptions(RunOptions, frozen=True):
 
     @classmethod
     def decided(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("dtype", "auto") != "auto":
+        if (asked := values.get("dtype", "auto")) not in ("auto", "int8"):
             return values
         on_gpu = values.get("device") != "cpu" and has_gpu()
+        if asked == "int8" and not on_gpu:
+            return values
         halved = on_gpu and suits_bfloat16(str(values.get("model", REFERENCE_MODEL)), values.get("revision", "main"))
         return values | {"dtype": "bfloat16" if halved else "float32"}
 
 
 def dtype_for(name: str, options: ModelOptions) -> str:
     "`dtype` is the main model's precision. Another model follows it into bfloat16 only if that suits it."
+    if options.dtype == "int8":
+        return "int8" if suits_int8(name, options.revision if name == options.model else "main") else "float32"
     follows = name == options.model or options.dtype == "float32" or suits_bfloat16(name)
     return options.dtype if follows else "float32"
 

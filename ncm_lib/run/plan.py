@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import NcmError
-from ..core.settings import Settings, has_gpu, named_counts
+from ..core.settings import Settings, dtype_for, has_gpu, named_counts
 from ..core.store.reporting import duration
 from ..core.text.annotator import missing_endpoint
 from ..core.text.sources import local_copy, sources
@@ -84,6 +84,7 @@ def _sizes(settings: Settings, sample: Sample) -> str:
 
     stays_narrow = pick_device(settings.device) == "cpu" and is_large(settings.model, settings.revision)
     weights = sample.weights * (2 if settings.dtype == "bfloat16" or stays_narrow else 4)
+    weights += sample.weights * (dtype_for(settings.model, settings) == "int8")  # the rounded copy
     layers = 0 if settings.sae_release else len(settings.layers) or settings.layer_count
     recorded = 4 * sample.width * layers * settings.sae_tokens
     return (

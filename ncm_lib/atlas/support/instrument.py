@@ -23,7 +23,7 @@ import scipy.sparse as sp
 from ...core.errors import NcmError
 from ...core.store.saving import Held
 from ...core.store.upgrades import dated_identity
-from ...core.text.sources import IN_MEMORY, local_identity, model_revision
+from ...core.text.sources import IN_MEMORY, local_identity, model_revision, suits_int8
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -132,7 +132,9 @@ def open_model(info: dict[str, Any], model: Any = None, tokenizer: Any = None) -
         raise NcmError(f"This atlas's model was in {name}. If it has moved, use Atlas.load(folder, model=...).")
     revision = info["revision"] if name == made_with["model"] else "main"
     device = device_of(info)
-    dtype = "float32" if pick_device(device) == "cpu" else made_with["dtype"]
+    dtype = made_with["dtype"]
+    is_worthwhile = suits_int8(name, revision) if dtype == "int8" else pick_device(device) != "cpu"
+    dtype = dtype if is_worthwhile else "float32"
     found = load_model(name, revision=revision, device=device, dtype=dtype, **reading)
     return untrained(found, made_with["seed"]) if made_with.get("untrained_weights") else found
 

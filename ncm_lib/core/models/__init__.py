@@ -20,6 +20,7 @@ from .checkpoints import auto_class, open_checkpoint
 from .devices import pick_device, use_fast_products
 from .loaded import lent_model, network_of, own_weights
 from .narrow import open_in_float32
+from .rounded import is_rounded, round_products
 from ..settings import Settings, dtype_for
 from ..text.sources import IN_MEMORY
 from ..text.spans import Encoder
@@ -53,6 +54,11 @@ class LanguageModel:
         "Whether the weights lose nothing in bfloat16, which is a sign that the model was trained in it."
         weights = self.network.get_input_embeddings().weight[:64]
         return torch.equal(weights, weights.bfloat16().to(weights))
+
+    @property
+    def tolerance(self) -> float:
+        "How far rounding may move a log-probability, between two ways of computing it."
+        return 1e-3 if self.network.dtype == torch.float32 and not is_rounded(self.network) else 0.3
 
     @property
     def blocks(self) -> torch.nn.ModuleList:
@@ -98,13 +104,14 @@ def load_model(
     text_format: str = "auto",  # chat, plain, or auto for chat if there is a template
     max_tokens: int = 1024,
     device: str = "auto",
-    dtype: str = "float32",
+    dtype: str = "float32",  # or bfloat16; or int8, which is float32 with rounded products on a CPU
 ) -> LanguageModel:
     "Load a model for reading and editing its activations."
     if name.startswith(IN_MEMORY):
         return with_encoder(name, *lent_model(name), text_format, max_tokens)
     spread = device == "spread" and name != "tiny"
     device = pick_device(device)
+    rounds, dtype = (device == "cpu", "float32") if dtype == "int8" else (False, dtype)
     if name == "tiny":
         network, tokenizer = _tiny()
         network.to(getattr(torch, dtype))
@@ -113,7 +120,7 @@ def load_model(
     else:
         network, tokenizer = open_checkpoint(name, revision, dtype, spread)
     (network if spread else network.to(device)).eval().requires_grad_(False)
-    use_fast_products(network)
+    (round_products if rounds else use_fast_products)(network)
     return with_encoder(name, network, tokenizer, text_format, max_tokens)
 
 

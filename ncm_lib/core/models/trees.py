@@ -175,8 +175,8 @@ def _reads_trees(tree: "Tree") -> bool:
         found = [tree._packed([query])[0].log_p for query in queries]
     except Exception:  # each architecture refuses the mask in its own way
         return False
-    tolerance = 1e-3 if tree.model.network.dtype == torch.float32 else 0.3
-    return np.allclose(np.hstack(found), np.hstack([_one_by_one(tree, q).log_p for q in queries]), 0, tolerance)
+    expected = [_one_by_one(tree, query).log_p for query in queries]
+    return np.allclose(np.hstack(found), np.hstack(expected), 0, tree.model.tolerance)
 
 # %% ../../../nbs/0_core/models/trees.ipynb #c496ba47
 class Tree:

@@ -166,9 +166,8 @@ def _reads_trees(kept: _KeptNodes) -> bool:
         found = [torch.cat(_as_tree(kept, trial)) for _ in ("whole", "upper blocks only")]
     except Exception:  # each architecture refuses in its own way
         return False
-    tolerance = 1e-3 if kept.model.network.dtype == torch.float32 else 0.3
     expected = torch.cat(_one_by_one(kept.model, trial))
-    return all(torch.allclose(each, expected, 0, tolerance) for each in found)
+    return all(torch.allclose(each, expected, 0, kept.model.tolerance) for each in found)
 
 # %% ../../../nbs/0_core/models/upper.ipynb #86d6a611
 class Upper:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BUILT_IN_NAMES', 'IN_MEMORY', 'sources', 'file_hash', 'local_copy', 'fetch', 'model_revision', 'config_folder',
-           'base_of', 'model_config', 'suits_bfloat16', 'file_identity', 'revisions', 'subject_identity']
+           'base_of', 'model_config', 'suits_bfloat16', 'suits_int8', 'file_identity', 'revisions', 'subject_identity']
 
 # %% ../../../nbs/0_core/text/sources.ipynb #d0968268
 import hashlib
@@ -158,13 +158,23 @@ def model_config(name: str, revision: str = "main") -> dict[str, Any]:
     return model_config(base) if (base := base_of(folder)) else _read_config(folder / "config.json")
 
 
+def _config_if_any(name: str, revision: str) -> dict[str, Any]:
+    try:
+        return {} if name in BUILT_IN_NAMES or name.startswith(IN_MEMORY) else model_config(name, revision)
+    except NcmError:
+        return {}  # the message comes when the model is needed
+
+
 def suits_bfloat16(name: str, revision: str = "main") -> bool:
     "Whether a model was saved in bfloat16. Others may break in it: Pythia-70m changes most of its top tokens."
-    try:
-        config = {} if name in BUILT_IN_NAMES or name.startswith(IN_MEMORY) else model_config(name, revision)
-    except NcmError:
-        return False  # the message comes when the model is needed
+    config = _config_if_any(name, revision)
     return (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
+
+
+def suits_int8(name: str, revision: str = "main") -> bool:
+    "Whether a model is wide enough to gain from eight bits. A narrower one loses as much, and is hardly faster."
+    config = _config_if_any(name, revision)
+    return config.get("text_config", config).get("hidden_size", 0) >= 2048
 
 # %% ../../../nbs/0_core/text/sources.ipynb #d935a3a8
 def file_identity(path: str | Path, hint: str = "") -> str:

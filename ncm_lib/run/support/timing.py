@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...core.project import data_file
-from ...core.settings import Settings, load_settings, named_counts
+from ...core.settings import Settings, dtype_for, load_settings, named_counts
 from ...core.store.reporting import Display, duration
 from ...core.store.stages import Stage, record_of
 from ...core.text.sources import base_of, config_folder
@@ -39,6 +39,7 @@ def timed_sample(settings: Settings) -> Sample:
 
     from ncm_lib.core.models import load_model
     from ncm_lib.core.models.devices import pick_device, use_fast_products
+    from ncm_lib.core.models.rounded import round_products
 
     if settings.model == "tiny":
         config = load_model("tiny", device="cpu").network.config
@@ -50,8 +51,9 @@ def timed_sample(settings: Settings) -> Sample:
     blocks = config.num_hidden_layers
     config.num_hidden_layers, config.vocab_size, config.pad_token_id = _SAMPLED_BLOCKS, 16, None
     device = pick_device(settings.device)
-    network = transformers.AutoModel.from_config(config, dtype=getattr(torch, settings.dtype)).to(device).eval()
-    use_fast_products(network.requires_grad_(False))
+    dtype = dtype_for(settings.model, settings)
+    network = transformers.AutoModel.from_config(config, dtype=torch.bfloat16 if dtype == "bfloat16" else torch.float32)
+    (round_products if dtype == "int8" else use_fast_products)(network.to(device).eval().requires_grad_(False))
     ids = torch.ones(2, _SAMPLED_TOKENS // 2, dtype=torch.long, device=device)
     fastest = min(timeit.repeat(lambda: network(ids)[0].sum().item(), number=1, repeat=3))
     return Sample(fastest / _SAMPLED_TOKENS * blocks / _SAMPLED_BLOCKS, weights, config.hidden_size)

@@ -1,0 +1,79 @@
+"Products in eight bits must be near those of float32, and the same on every processor."
+
+import json
+
+import numpy as np
+import pytest
+import scipy.linalg
+import torch
+from test_narrow import IDS, saved
+
+from ncm_lib.core.models import load_model, narrow, rounded
+from ncm_lib.core.models.loaded import checksums
+from ncm_lib.core.models.trees import Tree
+from ncm_lib.core.settings import dtype_for, load_settings
+
+
+def rounded_layer(width=192, height=300, seed=0):
+    torch.manual_seed(seed)
+    return rounded.RoundedLinear(torch.nn.Linear(width, height).requires_grad_(False))
+
+
+def relative_error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("vnni", sorted({False, rounded.HAS_VNNI}))
+def test_a_product_is_that_of_the_rounded_rows_in_exact_integers(vnni, monkeypatch):
+    monkeypatch.setattr(rounded, "HAS_VNNI", vnni)
+    layer, inputs = rounded_layer(), torch.randn(7, 192)
+    (rows, steps), (weights, weight_steps) = rounded.round_rows(inputs), rounded.round_rows(layer.weight)
+    expected = (rows.long() @ weights.long().T) * steps * weight_steps.T + layer.bias
+    torch.testing.assert_close(layer(inputs), expected)
+
+
+@pytest.mark.parametrize(("width", "group"), [(192, 64), (80, 16), (7, 1)])
+def test_rounding_moves_no_mixed_entry_by_more_than_half_a_step(width, group):
+    rows = np.random.default_rng(width).standard_t(2, size=(20, width)).astype(np.float32)
+    mixed = rows @ np.kron(np.eye(width // group), scipy.linalg.hadamard(group)) / np.sqrt(group)
+    whole, steps = (each.numpy() for each in rounded.round_rows(torch.tensor(rows)))
+    assert (abs(whole).max(1) == 127).all()
+    assert (abs(whole - mixed / steps) < 0.501).all()
+
+
+def test_a_huge_entry_spoils_neither_its_own_row_nor_another_and_zeros_stay_zeros():
+    layer, inputs = rounded_layer(), torch.randn(3, 192)
+    alone = layer(inputs[:1])
+    inputs[1, 5], inputs[2] = 1e4, 0
+    found, exact = layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    torch.testing.assert_close(found[:1], alone)
+    assert max(map(relative_error, found[:2], exact[:2])) < 0.02
+    assert torch.equal(found[2], layer.bias)
+
+
+def test_changed_weights_are_rounded_again():
+    layer, inputs = rounded_layer(), torch.randn(3, 192)
+    before = layer(inputs) - layer.bias
+    layer.weight.mul_(-2)
+    torch.testing.assert_close(layer(inputs) - layer.bias, -2 * before)
+
+
+@pytest.mark.parametrize("family", ["SmolLM3", "Olmo2"])
+def test_a_model_keeps_its_weights_its_gradients_and_its_trees(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(narrow, "LARGE", 0)
+    folder = saved(tmp_path, family)
+    exact, rough = (load_model(folder, device="cpu", dtype=dtype) for dtype in ("float32", "int8"))
+    assert 0 < relative_error(rough.network(IDS).logits, exact.network(IDS).logits) < 0.05
+    assert checksums(exact.network) == checksums(rough.network)
+    assert Tree(rough).window > 0
+    gradients = []
+    for model in (exact, rough):
+        embedded = model.network.get_input_embeddings()(IDS).requires_grad_()
+        gradients += torch.autograd.grad(model.network(inputs_embeds=embedded).logits.square().mean(), embedded)
+    torch.testing.assert_close(*gradients)
+
+
+def test_only_wide_models_are_rounded(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "hidden_size": 2048}))
+    settings = load_settings("smoke", "dtype=int8 device=cpu".split())
+    assert [dtype_for(name, settings) for name in ("tiny", str(tmp_path))] == ["float32", "int8"]
