@@ -139,13 +139,21 @@ def test_a_designs_power_is_the_share_of_simulated_studies_that_find_the_lead(un
 def test_a_finished_powered_study_speaks_for_its_claims_whatever_it_found():
     laptop = pd.read_csv(published_table("laptop", "claims"))
     undecided = pd.read_csv(published_table("reference", "routing"))
-    ledger, is_routing = joined_ledger(laptop, {"routing": undecided}), laptop.table == "routing"
+    ledger, is_routing = joined_ledger(laptop, {"powered": {"routing": undecided}}), laptop.table == "routing"
     found = ledger.loc[is_routing, ["profile", "verdict", "laptop_verdict", "n"]].to_numpy().tolist()
     assert found == [["powered", "inconclusive", "supported", 160]]
     pd.testing.assert_frame_equal(ledger.loc[~is_routing, laptop.columns], laptop[~is_routing], check_dtype=False)
-    steering = pd.read_csv(published_table("reference", "steering")).query("pathology == 'sycophancy'")
-    replaced = joined_ledger(laptop, {"steering": steering}).query("profile == 'powered'").claim
-    assert replaced.tolist() == ["The paper's steering rule reduces sycophancy"]
+
+
+def test_the_last_run_that_measured_a_claim_speaks_for_it():
+    laptop = pd.read_csv(published_table("laptop", "claims"))
+    both = pd.read_csv(published_table("reference", "steering")).query("pathology in ['sycophancy', 'hallucination']")
+    only_one = both.assign(value=both.value.where(both.pathology == "sycophancy"))
+    ledger = joined_ledger(laptop, {"powered": {"steering": both}, "ladder": {}, "olmo-1b": {"steering": only_one}})
+    assert ledger.query("profile != 'laptop'").set_index("claim").profile.to_dict() == {
+        "The paper's steering rule reduces hallucination": "powered",
+        "The paper's steering rule reduces sycophancy": "olmo-1b",
+    }
 
 
 def test_the_published_headline_ledger_follows_from_the_published_runs(tmp_path):

@@ -195,8 +195,9 @@ def draw_claims(tables: Tables) -> dict[str, Figure]:
 
 def draw_headline(tables: Tables) -> dict[str, Figure]:
     ledger = tables["headline"]
-    marked = ledger.assign(claim=ledger.claim.mask(ledger.profile == "powered", ledger.claim + " †"))
-    models = "†: SmolLM2-135M-Instruct (powered). The rest are mainly SmolLM2-360M-Instruct (laptop)"
+    marks = ledger.profile.map({"laptop": "", "powered": " †", "ladder": " †", "olmo-1b": " ‡"})
+    marked = ledger.assign(claim=ledger.claim + marks)
+    models = "‡: OLMo-2-0425-1B-Instruct. †: mainly SmolLM2-135M-Instruct. The rest: mainly SmolLM2-360M-Instruct"
     return {"headline": summary_figure(marked, models)}
 
 # %% ../../../nbs/5_results/support/drawing.ipynb #27e14aff
