@@ -2,6 +2,7 @@
 
 Each kind of work runs once, on real text, in a batch as large as the profile allows. The time is processor time, so
 other programs hardly disturb it. The memory is the process's peak, and includes the mapped file of the weights.
+With dtype=int8, the same texts are also read in float32, to show what the rounding gains and what it costs.
 """
 
 import itertools
@@ -24,8 +25,9 @@ from ncm_lib.core.models.generation import Generator
 from ncm_lib.core.models.hooks import Reader, adding, answer_scores, length_batches
 from ncm_lib.core.models.loaded import checksums
 from ncm_lib.core.models.recording import encode_items
-from ncm_lib.core.settings import Settings
-from ncm_lib.core.statistics.stats import Estimate, result_table, row
+from ncm_lib.core.models.upper import Upper
+from ncm_lib.core.settings import Settings, dtype_for
+from ncm_lib.core.statistics.stats import Estimate, mean_interval, result_table, row
 from ncm_lib.core.statistics.verdicts import Row
 from ncm_lib.core.store.files import Artefact
 from ncm_lib.core.store.stages import Store, stage
@@ -33,6 +35,7 @@ from ncm_lib.core.text.sources import subject_identity
 
 NEW_TOKENS = 3
 SAE_STEPS = 20
+COMPARED_TEXTS = 12
 
 
 def measured(name: str, tokens: int, work: Callable[[], Any], rows: list[Row]) -> Any:
@@ -90,6 +93,40 @@ def train_one_sae(work: Artefact, settings: Settings) -> list[Row]:
     return rows
 
 
+def read_whole(settings: Settings) -> tuple[list[torch.Tensor], list[torch.Tensor], float]:
+    "For some texts: the log-probabilities, and the stream at the last mapped layer, in each answer; and the seconds."
+    model = model_for(settings)
+    layer = choose_layers(len(model.blocks), settings)[-1]
+    pairs = pd.DataFrame(Random(1).sample(shipped_pairs(), COMPARED_TEXTS))
+    items = [item.cut(24) for item in encode_items(model, pairs).values()]
+    tree = Upper(model, -1, settings.batch_tokens)  # which reads a few tokens, and so rounds the weights
+    start = time.process_time()
+    with torch.no_grad():
+        states = list(tree.states(items, [layer]))
+    return [each.log_p for each in states], [each.streams[0] for each in states], time.process_time() - start
+
+
+def compare_with_float32(work: Artefact, settings: Settings) -> list[Row]:
+    "Each measure is a mean over one text's tokens, and then over the texts."
+    if dtype_for(settings.model, settings) != "int8":
+        return []
+    exact, exact_streams, exact_seconds = read_whole(settings.changed(dtype="float32"))
+    rough, rough_streams, rough_seconds = read_whole(settings)
+    predictions, streams = list(zip(exact, rough, strict=True)), zip(exact_streams, rough_streams, strict=True)
+    measures = {
+        "kl_divergence": [(p.exp() * (p - q)).sum(1) for p, q in predictions],
+        "same_top_token": [(p.argmax(1) == q.argmax(1)).float() for p, q in predictions],
+        "stream_error": [(a - b).norm(dim=1) / a.norm(dim=1) for a, b in streams],
+    }
+    rows = [row("int8 against float32", "times_as_fast", Estimate(exact_seconds / rough_seconds, n=1))]
+    for name, by_text in measures.items():
+        rows.append(row("int8 against float32", name, mean_interval([each.mean().item() for each in by_text])))
+    return rows
+
+
+CHILDREN = [use_model, train_one_sae, compare_with_float32]
+
+
 @stage(
     "footprint",
     reads="model dtype batch_tokens generation_rows layer_count layer_depth sae_tokens sae_latents sae_active".split(),
@@ -99,11 +136,11 @@ def train_one_sae(work: Artefact, settings: Settings) -> list[Row]:
 def footprint_stage(settings: Settings, store: Store, out: Artefact) -> None:
     "Measure the speed and the peak memory of each kind of work on a profile's model."
     rows = []
-    for child in (use_model, train_one_sae):
+    for child in CHILDREN:
         (out.folder / "work" / "found.json").unlink(missing_ok=True)
         rows += in_child(child, Artefact(out.folder / "work", sealed=False), settings)[0]
     out.write("tables/footprint.parquet", result_table(rows, settings, dataset="the shipped corpus"))
 
 
 if __name__ == "__main__":
-    sys.exit(main(footprint_stage, [use_model, train_one_sae]))
+    sys.exit(main(footprint_stage, CHILDREN))
