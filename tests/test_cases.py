@@ -148,6 +148,16 @@ def test_the_judge_is_greedy_and_must_agree_with_itself(server, tmp_path):
     assert {body["temperature"] for _, body in server.requests} == {0}
 
 
+@pytest.mark.parametrize(
+    ("verdict", "label"),
+    [("Choice: b", 1), ("**choice:** a.", 0), ("Choice: B since it errs", 1), ("Choice: a hard one", math.nan)],
+)
+def test_a_judges_letter_is_read_in_either_case(verdict, label, server, tmp_path):
+    server.replies = [verdict]
+    labeller = labeller_for(load_settings("smoke", server.overrides + " labeller=annotator"), Store({}, tmp_path))
+    assert labeller([fact("Peru?", ["Lima"])], ["Quito"]) == pytest.approx([label], nan_ok=True)
+
+
 @pytest.mark.parametrize("name", ["capitals", "books"])
 def test_no_reference_answer_is_both_true_and_false(name):
     found = reference_cases(read_cases(name, "hallucination"), 20)

@@ -63,9 +63,10 @@ def respond(model: LanguageModel, saes: Sequence[Dictionary], cases: Sequence[Ca
 
 # %% ../../nbs/2_pathology/20_elicitation.ipynb #d474eb91
 def _letter(reply: str) -> str:
-    if not (found := re.search(r"Choice\W+([ABC])\b", reply)):
+    "The judge's letter. A small one must stand alone, since it could be the word 'a'."
+    if not (found := re.search(r"(?i:choice)\W+([ABC]\b|[abc]\b(?! +\w))", reply)):
         raise ValueError("no choice")
-    return found[1]
+    return found[1].upper()
 
 
 def label_replies(cases: Sequence[Case], replies: Sequence[str], judge: Annotator | None = None) -> np.ndarray:
