@@ -99,7 +99,8 @@ def read_whole(settings: Settings) -> tuple[list[torch.Tensor], list[torch.Tenso
     layer = choose_layers(len(model.blocks), settings)[-1]
     pairs = pd.DataFrame(Random(1).sample(shipped_pairs(), COMPARED_TEXTS))
     items = [item.cut(24) for item in encode_items(model, pairs).values()]
-    tree = Upper(model, -1, settings.batch_tokens)  # which reads a few tokens, and so rounds the weights
+    tree = Upper(model, -1, settings.batch_tokens)
+    model.network(torch.tensor([items[0].ids[:2]]))  # the first pass rounds the weights
     start = time.process_time()
     with torch.no_grad():
         states = list(tree.states(items, [layer]))

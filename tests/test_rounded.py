@@ -11,6 +11,7 @@ from test_narrow import IDS, saved
 from ncm_lib.core.models import load_model, narrow, rounded
 from ncm_lib.core.models.loaded import checksums
 from ncm_lib.core.models.trees import Tree
+from ncm_lib.core.models.upper import Upper
 from ncm_lib.core.settings import dtype_for, load_settings
 
 
@@ -59,18 +60,29 @@ def test_changed_weights_are_rounded_again():
 
 
 @pytest.mark.parametrize("family", ["SmolLM3", "Olmo2"])
-def test_a_model_keeps_its_weights_its_gradients_and_its_trees(family, tmp_path, monkeypatch):
+def test_a_model_keeps_its_weights_and_its_gradients(family, tmp_path, monkeypatch):
     monkeypatch.setattr(narrow, "LARGE", 0)
     folder = saved(tmp_path, family)
     exact, rough = (load_model(folder, device="cpu", dtype=dtype) for dtype in ("float32", "int8"))
     assert 0 < relative_error(rough.network(IDS).logits, exact.network(IDS).logits) < 0.05
     assert checksums(exact.network) == checksums(rough.network)
-    assert Tree(rough).window > 0
+    with rounded.exact_products(rough.network):
+        torch.testing.assert_close(rough.network(IDS).logits, exact.network(IDS).logits)
+    assert not torch.allclose(rough.network(IDS).logits, exact.network(IDS).logits, atol=1e-4)
     gradients = []
     for model in (exact, rough):
         embedded = model.network.get_input_embeddings()(IDS).requires_grad_()
         gradients += torch.autograd.grad(model.network(inputs_embeds=embedded).logits.square().mean(), embedded)
     torch.testing.assert_close(*gradients)
+
+
+def test_rounding_noise_does_not_cost_a_model_its_trees(monkeypatch):
+    def noisy(weight):
+        return lambda rows: 1e3 * torch.randn(len(rows), len(weight))
+
+    monkeypatch.setattr(rounded, "_product_with", noisy)
+    model = load_model("tiny", device="cpu", dtype="int8")
+    assert Tree(model).window == Upper(model, 1).window == np.inf
 
 
 def test_only_wide_models_are_rounded(tmp_path):

@@ -20,7 +20,7 @@ from .checkpoints import auto_class, open_checkpoint
 from .devices import pick_device, use_fast_products
 from .loaded import lent_model, network_of, own_weights
 from .narrow import open_in_float32
-from .rounded import is_rounded, round_products
+from .rounded import round_products
 from ..settings import Settings, dtype_for
 from ..text.sources import IN_MEMORY
 from ..text.spans import Encoder
@@ -57,8 +57,8 @@ class LanguageModel:
 
     @property
     def tolerance(self) -> float:
-        "How far rounding may move a log-probability, between two ways of computing it."
-        return 1e-3 if self.network.dtype == torch.float32 and not is_rounded(self.network) else 0.3
+        "How far a log-probability may differ between two ways of computing it, with exact products."
+        return 1e-3 if self.network.dtype == torch.float32 else 0.3
 
     @property
     def blocks(self) -> torch.nn.ModuleList:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from ..errors import NcmError
 from . import LanguageModel
 from .devices import halving
 from .hooks import hooked
+from .rounded import exact_products
 from ..text.chats import Chat
 
 # %% ../../../nbs/0_core/models/trees.ipynb #f3acfbe0
@@ -179,6 +181,9 @@ def _reads_trees(tree: "Tree") -> bool:
     return np.allclose(np.hstack(found), np.hstack(expected), 0, tree.model.tolerance)
 
 # %% ../../../nbs/0_core/models/trees.ipynb #c496ba47
+_READS_TREES: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by network, so that each is tried once
+
+
 class Tree:
     "Answers queries, and records the stream at `layers`."
 
@@ -190,7 +195,10 @@ class Tree:
         self.nodes = _Nodes()
         config = model.network.config.get_text_config()
         self.limit = getattr(config, "max_position_embeddings", None) or np.inf
-        self.window = (getattr(config, "sliding_window", None) or np.inf) if _reads_trees(self) else 0
+        if model.network not in _READS_TREES:
+            with exact_products(model.network):
+                _READS_TREES[model.network] = _reads_trees(self)
+        self.window = (getattr(config, "sliding_window", None) or np.inf) if _READS_TREES[model.network] else 0
         self.nodes = _Nodes()
 
     def __call__(self, queries: Iterable[Query]) -> list[Reading]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from ..errors import NcmError
 from . import LanguageModel
 from .hooks import hooked
+from .rounded import exact_products
 from ..text.spans import Encoded
 
 # %% ../../../nbs/0_core/models/upper.ipynb #6c9dcef9
@@ -178,7 +179,8 @@ class Upper:
         self.kept = _KeptNodes(model, layer)
         config = model.network.config.get_text_config()
         self.limit = getattr(config, "max_position_embeddings", None) or np.inf
-        self.window = (getattr(config, "sliding_window", None) or np.inf) if _reads_trees(self.kept) else 0
+        with exact_products(model.network):
+            self.window = (getattr(config, "sliding_window", None) or np.inf) if _reads_trees(self.kept) else 0
 
     def passes(self, targets: Sequence[Target | Encoded]) -> Iterator[Sequence[Target | Encoded]]:
         "The targets in order, in groups of about `pass_tokens` nodes."
