@@ -234,10 +234,12 @@ def draw_scales(tables: Tables) -> dict[str, Figure]:
     table = tables["scales"].query("metric == 'agreement'")
     if table.empty:  # no other run has a portrait yet
         return {}
-    table = table.assign(pair=table.model + " and " + table.against).replace({"pair": {"-Instruct": ""}}, regex=True)
+    pairs = (table.model + " and " + table.against).str.replace(r"-Instruct|-\d{4}(?=-)", "", regex=True)
+    table = table.assign(pair=pairs, model=", ".join(dict.fromkeys([*table.model, *table.against])))
     panel = Panel("n > 0", "Do two models have the same parcels?", "median r of matched pairs", "pair", "method")
     figure = page(table, [panel], "Half of the texts choose the pairs, and the others score them.")
     figure.set_figwidth(7.4)
+    figure.axes[0].set_xticks([0, 0.25, 0.5, 0.75, 1])
     return {"scales": figure}
 
 
