@@ -15,7 +15,7 @@ from typing import Any
 
 import pandas as pd
 import torch
-from harness import in_child, main
+from harness import Child, in_child, main
 
 from ncm_lib.atlas.corpus import shipped_pairs
 from ncm_lib.atlas.pushes import _ROWS, CHOOSING_PROMPTS
@@ -125,7 +125,7 @@ def compare_with_float32(work: Artefact, settings: Settings) -> list[Row]:
     return rows
 
 
-CHILDREN = [use_model, train_one_sae, compare_with_float32]
+CHILDREN: list[Child] = [use_model, train_one_sae, compare_with_float32]
 
 
 @stage(

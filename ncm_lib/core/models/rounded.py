@@ -53,7 +53,7 @@ def _product_with(weight: Tensor) -> Callable[[Tensor], Tensor]:
 
     packed = torch.ops.onednn.qlinear_prepack(whole, None)
     weights = packed, steps.flatten(), torch.zeros(len(steps), dtype=torch.long)  # with their steps and their zeros
-    plain_output = None, 1.0, 0, torch.float32, "none", [], ""
+    plain_output: tuple[Any, ...] = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, and no rounding again
 
     def product(rows: Tensor) -> Tensor:
         unsigned = rows.add_(128).to(torch.uint8)  # VNNI wants one side without a sign
