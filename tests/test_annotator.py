@@ -83,6 +83,16 @@ def test_half_replies_are_rejected(reply):
         parse_description(reply)
 
 
+@pytest.mark.parametrize("name", ["Topic ", "[topic]", "the topic or role, in 2 to 4 words"])
+def test_a_name_that_repeats_the_prompt_is_rejected(name):
+    with pytest.raises(ValueError):
+        parse_description(f"Name: {name}\nDescription: The main subject of discussion or focus.")
+
+
+def test_a_name_loses_its_brackets():
+    assert parse_description("Name: [metals]\nDescription: Iron and other metals.")[0] == "metals"
+
+
 def test_an_endpoint_is_asked_for_the_opening_words(server, tmp_path):
     server.replies = ["Name: Metals"]
     annotator = annotator_for(load_settings("smoke", server.overrides), Store({}, tmp_path))

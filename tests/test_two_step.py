@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,15 @@ from ncm_lib.core.settings import load_settings
 from ncm_lib.core.text.embeddings import load_embedder
 from ncm_lib.human import discovery
 from ncm_lib.human.choices.classics import kinley_trials
-from ncm_lib.human.choices.mechanisms import LOW_RATES, MECHANISMS, PUBLISHED, as_json, parameter_count, parse_model
+from ncm_lib.human.choices.mechanisms import (
+    LOW_RATES,
+    MECHANISMS,
+    MENU,
+    PUBLISHED,
+    as_json,
+    parameter_count,
+    parse_model,
+)
 from ncm_lib.human.choices.paradigm import first_guess
 from ncm_lib.human.discovery import IDEAS, Agents, likeness, log_appeal, priced, random_proposer, search
 from ncm_lib.human.paradigms import pooled_discounting
@@ -258,6 +267,7 @@ def test_agents_get_hints_and_feedback_and_are_retried(smoke, server):
     tables = smoke.store.build("discovery", s).tables
     prompts = [body["messages"][0]["content"] for _, body in server.requests]
     assert "import os" in prompts[2] and "no valid JSON" in prompts[2] and '["habit"]' in prompts[3]
+    assert len(MENU) < len(os.path.commonprefix(prompts)) and all(MENU in prompt for prompt in prompts)
     assert "At the reward" not in prompts[0] and any("At the reward" in prompt for prompt in prompts)
     assert (tables["discovery_steps"].metric == "rejected_reply").sum() == 1
     assert {f"agents, {g}" for g in discovery.GUIDANCE} <= set(tables["discovery"].method)

@@ -106,10 +106,14 @@ Q_MB(a) = sum_s T(a,s) max_b Q2(s,b)
 P(a) ~ exp inverse_temperature * [planning * Q_MB(a) + (1 - planning) * Q1(a) + stickiness * (a is the last a)]
 P(b) ~ exp inverse_temperature * Q2(s,b)
 Q1(a) += learning_rate * (Q2(s,b) - Q1(a) + eligibility * (r - Q2(s,b))); Q2(s,b) += learning_rate * (r - Q2(s,b))"""
-_REASON = "What is the best of them missing? Propose a few cognitive mechanisms, in under 700 words."
+_REASON = (
+    "What is the best model missing? Choose up to three mechanisms or modulators from the lists above. "
+    "Name them first, exactly as they are listed, and then give your reasons briefly."
+)
 _WRITE = (
-    'Write the whole new model as one JSON object, such as {"mechanisms": ["forgetting"], '
-    '"modulators": [["planning", "surprise"]]}. Use only the names above.'
+    "Add the proposal to the best model, and leave out any idea that is not in the lists above. "
+    'Reply with one JSON object, such as {"mechanisms": ["forgetting"], "modulators": [["planning", "surprise"]]}. '
+    "A modulator is a quantity and then a signal. Either list may be empty."
 )
 
 # %% ../../nbs/3_human/32_discovery.ipynb #b9177b97
@@ -129,14 +133,16 @@ class Agents:
 
     def _proposal(self, steps: list[Step]) -> Names | None:
         def ask(*parts: str) -> str:
-            run = f"Search {self.seed}, round {len(steps)}."  # so that each search draws its own samples
-            return self.annotator.ask(["\n\n".join(filter(None, [run, *parts]))], str)[0] or ""
+            return self.annotator.ask(["\n\n".join(filter(None, [_BASELINE, MENU, *parts]))], str)[0] or ""
 
+        run = f"Search {self.seed}, round {len(steps)}."  # so that each search draws its own samples
         tried = "\n".join(f"{as_json(model)}: {self.loss(model):.4f}" for model, _ in steps if model is not None)
         tried = f"Models tried so far, with their loss on unseen trials (lower is better):\n{tried}"
-        idea, fault = f"A scientist proposes:\n{ask(_BASELINE, *self.briefing, tried, _REASON)}", ""
+        idea = f"A scientist proposes:\n{ask(*self.briefing, run, tried, _REASON)}"
+        best = f"The best model so far is {as_json(steps[-1].best)}"
+        fault = ""
         for attempt in range(1, self.annotator.attempts + 1):
-            reply = ask(idea, MENU, f"The best model so far is {as_json(steps[-1].best)}", fault, _WRITE)
+            reply = ask(run, idea, best, fault, _WRITE)
             try:
                 return parse_model(reply)
             except NcmError as error:

@@ -148,21 +148,24 @@ def vocabulary() -> list[Candidate]:
     ]
 
 # %% ../../../nbs/1_atlas/support/evidence.ipynb #9578e0d6
+_INSTRUCTIONS = "the topic or role", "2 to 4 words", "one short sentence"
+
+
 def description_prompt(words: Sequence[str], examples: Sequence[str], length: int) -> str:
     shown = "".join(f"- {clip(text, 4 * length)}\n" for text in examples)
     return (
         f"{shown}Words: {' '.join(words)}\n\n"
-        f"What do these words have in common? Reply in two lines, in about {length} words:\n"
-        "Name: a plain title of 2 to 4 words\nDescription: <what the words share>"
+        f"Which topic, or which role in a text, do these words belong to? Reply in two lines, in about {length} words:\n"
+        "Name: the topic or role, in 2 to 4 words\nDescription: one short sentence about it"
     )
 
 
 def parse_description(reply: str) -> tuple[str, str]:
     "The name and description in a reply. Raises ValueError if either is missing or of an unusable length."
     found = re.search(r"Name\**:(.+)\n\s*\**Description\**:\**\s*(.+)", reply)
-    name, text = (part.strip(' *"<>\r') for part in found.groups()) if found else ("", "")
+    name, text = (part.strip(' *"<>[]\r') for part in found.groups()) if found else ("", "")
     text = text[: text.rfind(". ") + 1] if ". " in text and text[-1] not in ".!?" else text  # a cut-off last sentence
-    echoed = "2 to 4 words" in name or name.lower() in ("words", "plain title") or "what the words share" in text
+    echoed = name.lower() in ("topic", "role", "words") or any(each in name + text for each in _INSTRUCTIONS)
     if echoed or not 1 <= len(name.split()) <= 6 or len(text.split()) < 4:
         raise ValueError("not a name and a description")
     return name.rstrip("."), text

@@ -142,10 +142,15 @@ def parse_model(text: str) -> frozenset[str]:
     return frozenset([*names, *map(":".join, pairs)])
 
 
+def _menu_line(name: str, mechanism: Mechanism) -> str:
+    added = f" (quantities: {', '.join(mechanism.parameters)})" if mechanism.parameters else ""
+    return f"- {name}: {mechanism.description}{added}"
+
+
 MENU = "\n".join(
     [
-        "Mechanisms, with the quantities that each adds:",
-        *(f"- {name} ({', '.join(each.parameters)}): {each.description}" for name, each in MECHANISMS.items()),
+        "Mechanisms:",
+        *(_menu_line(name, each) for name, each in MECHANISMS.items()),
         f"Quantities that are always present: {', '.join(BASELINE)}.",
         "A modulator lets a signal move a quantity. Signals:",
         *(f"- {name}: {meaning}" for name, meaning in SIGNALS.items()),
