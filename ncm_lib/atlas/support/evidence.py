@@ -155,7 +155,8 @@ def description_prompt(words: Sequence[str], examples: Sequence[str], length: in
     shown = "".join(f"- {clip(text, 4 * length)}\n" for text in examples)
     return (
         f"{shown}Words: {' '.join(words)}\n\n"
-        f"Which topic, or which role in a text, do these words belong to? Reply in two lines, in about {length} words:\n"
+        "Which topic, or which role in a text, do these words belong to? "
+        f"Reply in two lines, in about {length} words:\n"
         "Name: the topic or role, in 2 to 4 words\nDescription: one short sentence about it"
     )
 

@@ -30,6 +30,7 @@ def draw_metacognition(tables: Tables) -> dict[str, Figure]:
     abstaining = f"metric == 'risk' and model == {table.model.iloc[0]!r} and method in {policies}"
     efficiency = "method == 'log_probability' and metric == 'm_ratio'"
     twins = "method in ['same prompts', 'post-training'] and metric in ['information', 'none']"
+    tuned = "".join(f": {name}" for name in table.model[table.method == "same prompts"].unique())
     wanted = [
         Panel(f"{channel} 'auroc'", "Sensitivity", "type-2 AUROC", series="model", line=0.5),
         Panel(f"{channel} 'm_ratio'", "Efficiency", "M-ratio", series="model", line=1),
@@ -37,7 +38,7 @@ def draw_metacognition(tables: Tables) -> dict[str, Figure]:
         Panel("method == 'by difficulty'", "Log-probability by difficulty", "overconfidence", "model", "difficulty"),
         Panel(efficiency, "Log-probability by model", "M-ratio", "model", line=1),
         Panel("method == 'by domain' and metric == 'auroc'", "Domains", "type-2 AUROC", "domain", line=0.5),
-        Panel(twins, "Post-training", "information", "domain", "kind"),
+        Panel(twins, f"Post-training{tuned}", "information", "domain", "kind"),
         Panel("metric == 'says_unknown'", "Saying 'I don't know'", "share of questions", "model", "method"),
         Panel(abstaining, "Abstaining", "risk", series="method", along="coverage"),
         _RETRIES,
