@@ -1,5 +1,8 @@
 "A tree of prompts gives what Hugging Face gives for each text alone."
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ncm_lib.core.errors import NcmError
-from ncm_lib.core.models import LanguageModel
+from ncm_lib.core.models import LanguageModel, load_model
 from ncm_lib.core.models.generation import Generator
 from ncm_lib.core.models.trees import Prompter, Query, Shift, Tree
 
@@ -68,6 +71,22 @@ def test_a_prompt_has_one_start_token_and_a_limit(tiny):
     assert ask("Two?").context.count(tiny.tokenizer.bos_token_id) == 1
     with pytest.raises(NcmError, match="at most"):
         Tree(tiny)([ask("x " * 3000, options=["a"])])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_questioned_model_is_freed_without_the_garbage_collector(dtype):
+    load_model("tiny")  # the first load's imports hold frames of their own
+    gc.disable()
+    try:
+        model = load_model("tiny", dtype=dtype)
+        network = weakref.ref(model.network)
+        query = Prompter(model)("Is it?", options=[" Yes", " No"])
+        Tree(model)([query])
+        Generator(model)([list(query.context)], 2)
+        del model
+        assert network() is None
+    finally:
+        gc.enable()
 
 
 def test_samples_of_one_prompt_share_its_pass_and_not_its_luck(tiny):

@@ -238,6 +238,12 @@ class Tree:
         return readings
 
 # %% ../../../nbs/0_core/models/trees.ipynb #dd85cec8
+def _ending(model: LanguageModel, before: str, option: str) -> list[int]:
+    "The tokens of `option` when it follows the text `before`."
+    known, whole, alone = (model.encode._tokens(text)[0] for text in (before, before + option, option))
+    return whole[len(known) :] if whole[: len(known)] == known else alone
+
+
 class Prompter:
     "Builds queries for one model, behind some examples of (question, reply)."
 
@@ -245,7 +251,8 @@ class Prompter:
         self.model, self.intro = model, intro
         self.examples = [text for question, reply in examples for text in (question, f"Answer:{reply}")]
         self.head, self.tail = self._asking("<<QUESTION>>").split("<<QUESTION>>")
-        self.ending = functools.cache(self._ending)
+        # A cached method would make a cycle, and keep this model in memory while the next one loads.
+        self.ending = functools.cache(functools.partial(_ending, model))
 
     def _asking(self, question: str) -> str:
         turns, encode = [*self.examples, question], self.model.encode
@@ -266,10 +273,6 @@ class Prompter:
         ids, ends = self.model.encode._tokens(*pieces)
         bos = [] if ids[:1] == self.model.encode.bos else self.model.encode.bos
         return bos + ids, [0] * len(bos) + ends
-
-    def _ending(self, before: str, option: str) -> list[int]:
-        known, whole, alone = (self.model.encode._tokens(text)[0] for text in (before, before + option, option))
-        return whole[len(known) :] if whole[: len(known)] == known else alone
 
     def __call__(
         self,
