@@ -14,6 +14,8 @@ from ncm_lib.core.models.trees import Tree
 from ncm_lib.core.models.upper import Upper
 from ncm_lib.core.settings import dtype_for, load_settings
 
+ROUTES = sorted({(False, False), (rounded.HAS_AVX2, False), (rounded.HAS_AVX2, rounded.HAS_VNNI)})
+
 
 def rounded_layer(width=192, height=300, seed=0):
     torch.manual_seed(seed)
@@ -24,13 +26,24 @@ def relative_error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize("vnni", sorted({False, rounded.HAS_VNNI}))
-def test_a_product_is_that_of_the_rounded_rows_in_exact_integers(vnni, monkeypatch):
+@pytest.mark.parametrize(("avx2", "vnni"), ROUTES)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 192), (7, 192), (300, 2048), (5, 7), (2, 1)])
+def test_a_product_is_that_of_the_rounded_rows_in_exact_integers(avx2, vnni, tokens, width, monkeypatch):
+    monkeypatch.setattr(rounded, "HAS_AVX2", avx2)
     monkeypatch.setattr(rounded, "HAS_VNNI", vnni)
-    layer, inputs = rounded_layer(), torch.randn(7, 192)
+    layer, inputs = rounded_layer(width), torch.randn(tokens, width)
     (rows, steps), (weights, weight_steps) = rounded.round_rows(inputs), rounded.round_rows(layer.weight)
     expected = (rows.long() @ weights.long().T) * steps * weight_steps.T + layer.bias
     torch.testing.assert_close(layer(inputs), expected)
+
+
+def test_no_pair_of_weights_can_overflow_16_bits_once_its_excess_is_split_off():
+    weights = torch.cartesian_prod(*[torch.arange(-127, 128)] * 2)
+    safe = weights.to(torch.int8)
+    excess_of = rounded.split_off_excess(safe)
+    extremes = torch.tensor([[1.0, 1], [1, 255], [255, 1], [255, 255]])
+    assert (extremes @ safe.float().T).abs().max() < 2**15
+    assert torch.equal(extremes @ safe.float().T + excess_of(extremes), extremes @ weights.float().T)
 
 
 @pytest.mark.parametrize(("width", "group"), [(192, 64), (80, 16), (7, 1)])
