@@ -5326,6 +5326,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'ncm_lib/run/support/findings.py'),
                                               'ncm_lib.run.support.findings._scores': ( '6_run/support/findings.html#_scores',
                                                                                         'ncm_lib/run/support/findings.py'),
+                                              'ncm_lib.run.support.findings._still_needed': ( '6_run/support/findings.html#_still_needed',
+                                                                                              'ncm_lib/run/support/findings.py'),
                                               'ncm_lib.run.support.findings.badge': ( '6_run/support/findings.html#badge',
                                                                                       'ncm_lib/run/support/findings.py'),
                                               'ncm_lib.run.support.findings.card': ( '6_run/support/findings.html#card',

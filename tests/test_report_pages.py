@@ -114,6 +114,14 @@ def test_terms_are_defined_where_they_are_first_used(report):
         )
 
 
+@pytest.mark.parametrize(("needed", "asks_for_more"), [(4542, True), (1996, False)])
+def test_a_card_never_asks_for_a_smaller_sample_than_it_has(needed, asks_for_more):
+    row = LEDGER.head(1).assign(verdict="inconclusive", n=2200, needed=needed)
+    text = "".join(findings.cards(findings.readable(row), lambda _: None))
+    assert (f"would take about {needed:,}" in text) == asks_for_more
+    assert ("was large enough" in text) != asks_for_more
+
+
 def test_a_simulated_success_is_grey_and_an_earlier_ledger_still_reads():
     row = LEDGER.head(1).assign(dataset="simulated people", verdict="supported", claim="<script>x</script>")
     for ledger in (row, row.drop(columns=["our_value", "figure", "simulated", "unit", "needed"])):

@@ -44,7 +44,7 @@ def _curves(ax: Axes, rows: pd.DataFrame, panel: Panel) -> None:
         ax.tick_params(axis="x", which="minor", labelbottom=False)
         ticks: list[float] = []
         for size in sorted(rows[panel.along].unique()):
-            ticks += [size] * int(not ticks or size > 2.2 * ticks[-1])
+            ticks += [size] * int(not ticks or size > 2 * ticks[-1])
         ax.set_xticks(ticks, [EngFormatter(places=0, sep="")(t) if t < 1e9 else f"{t / 1e9:.2g}B" for t in ticks])
 
 # %% ../../../nbs/0_core/drawing/panels.ipynb #5f12cb97

@@ -196,7 +196,7 @@ def draw_claims(tables: Tables) -> dict[str, Figure]:
 def draw_headline(tables: Tables) -> dict[str, Figure]:
     ledger = tables["headline"]
     marks = ledger.profile.map({"laptop": "", "powered": " †", "ladder": " †", "olmo-1b": " ‡"})
-    marked = ledger.assign(claim=ledger.claim + marks)
+    marked = ledger.assign(claim=ledger.claim + marks.mask(ledger.model.str.startswith("OLMo"), " ‡"))
     models = "‡: OLMo-2-0425-1B-Instruct. †: mainly SmolLM2-135M-Instruct. The rest: mainly SmolLM2-360M-Instruct"
     return {"headline": summary_figure(marked, models)}
 

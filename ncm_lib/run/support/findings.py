@@ -111,6 +111,15 @@ def _anchor(claim: str) -> str:
     return "-".join(["claim", *re.findall(r"[a-z\d]+", claim.lower())])
 
 
+def _still_needed(claim: pd.Series) -> str:
+    "What an inconclusive claim lacks."
+    if claim.verdict != "inconclusive" or pd.isna(claim.needed):
+        return ""
+    if claim.needed <= claim.n:
+        return " The sample was large enough to find a lead of that size four times in five."
+    return f" It would take about {claim.needed:,.0f} {claim.unit} to decide."
+
+
 def _scores(claim: pd.Series, measure: str) -> list[Any]:
     "The numbers of a claim, in sentences."
     own = f"{_number(claim.our_value)}, against " if pd.notna(claim.our_value) else ""
@@ -119,9 +128,8 @@ def _scores(claim: pd.Series, measure: str) -> list[Any]:
     interval = f" (95% interval {ends})" if pd.notna(claim.lead_low) else ""
     lead = f". The lead is {_number(claim.lead, '+')}{interval}."
     margin = f" One under {claim.margin:g} would be too small to matter."
-    more = f" It would take about {claim.needed:,.0f} {claim.unit} to decide." if pd.notna(claim.needed) else ""
     caution = "These numbers are no finding. " if claim.verdict == "not testable" else ""
-    return [caution, control, lead, margin, more if claim.verdict == "inconclusive" else ""]
+    return [caution, control, lead, margin, _still_needed(claim)]
 
 
 def card(claim: pd.Series, terms: list[Term], known: set[Term], links: Links) -> Html:
