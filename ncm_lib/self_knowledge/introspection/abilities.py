@@ -341,8 +341,9 @@ def ability_rows(model: Scored) -> list[Row]:
     for name in tasks:
         claims = [each for each in rows if "verdict" in each and each["task"] == name]
         claims[0]["status"] = status(claims)
+        why = "the positive control failed" + ", or the neutral cue left no room" * (name == "identification")
         for each in claims if claims[0]["status"] == "not testable" else []:
-            each.update(verdict="not testable", reason=each["reason"] or "the positive control failed")
+            each.update(verdict="not testable", reason=each["reason"] or why)
     reports = model.where(task="free report")
     for (condition, question), trials in reports.trials.groupby(["condition", "question"]):
         share = reports.where(condition=condition, question=question).mean
